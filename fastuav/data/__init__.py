@@ -1,0 +1,1 @@
+"""Data sets: reading them, and turning them into training batches."""

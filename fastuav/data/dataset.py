@@ -1,0 +1,53 @@
+"""A labelled data set, whatever format it was read from."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastuav.errors import InputError
+
+ANY_CLASS = -1
+"""The class of an ignored region that hides objects of every class."""
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Sample:
+    """One image and its labels. Sizes and boxes are in pixels of the upright, full-size image."""
+
+    path: Path
+    width: int
+    height: int
+    boxes_xyxy: NDArray[np.float64]
+    """(N, 4) objects."""
+    class_ids: NDArray[np.int64]
+    """(N,) indices into the data set's classes."""
+    ignored_xyxy: NDArray[np.float64] = field(default_factory=lambda: np.zeros((0, 4)))
+    """(M, 4) regions that are neither object nor background."""
+    ignored_class_ids: NDArray[np.int64] = field(default_factory=lambda: np.zeros(0, np.int64))
+    """(M,) the class of a crowd region, or ANY_CLASS."""
+    areas: NDArray[np.float64] | None = None
+    """(N,) the areas that the label file states, which decide an object's size bin; None for the boxes' own."""
+    image_id: int | str | None = None
+    """The image's id, where the label file gives one."""
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Dataset:
+    """Classes and splits. The splits are called train, val and test, whatever their folders are called."""
+
+    path: Path
+    format: str
+    classes: tuple[str, ...]
+    category_ids: tuple[int | str, ...]
+    """Each class's id in the label files."""
+    splits: Mapping[str, Sequence[Sample]]
+    protocol: str = "coco"
+    """The scoring protocol that this data set is published with."""
+
+    def split(self, name: str) -> Sequence[Sample]:
+        if name not in self.splits:
+            raise InputError(f"{self.path} has no split {name!r}; choose one of {', '.join(self.splits)}")
+        return self.splits[name]

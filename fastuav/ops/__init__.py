@@ -1,0 +1,1 @@
+"""Functions with a Triton kernel and a PyTorch path."""

@@ -1,10 +1,12 @@
 """Convolution, batch norm and SiLU: the unit that YOLOv8 is built from."""
 
+import copy
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.nn.utils import fuse_conv_bn_eval
 
 
 class Conv(nn.Module):
@@ -18,3 +20,12 @@ class Conv(nn.Module):
     def forward(self, x: Tensor | Sequence[Tensor]) -> Tensor:
         """Several maps stand for their concatenation along the channels."""
         return F.silu(self.bn(self.conv(x if isinstance(x, Tensor) else torch.cat(list(x), 1))))
+
+
+def fold_batch_norms(model: nn.Module) -> nn.Module:
+    """A copy of `model` for inference, with each batch norm folded into the convolution before it."""
+    folded = copy.deepcopy(model).eval()
+    for module in list(folded.modules()):
+        if isinstance(module, Conv) and isinstance(module.bn, nn.BatchNorm2d):
+            module.conv, module.bn = fuse_conv_bn_eval(module.conv, module.bn), nn.Identity()
+    return folded.requires_grad_(False)

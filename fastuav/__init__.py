@@ -1,1 +1,53 @@
-"""Small-object detection in drone images."""
+"""Small-object detection in drone images: ADA-YOLO and MSConv-YOLO on Triton kernels.
+
+Each name is imported when it is first used, so that a user of the layers never loads OpenCV, and `fastuav --help`
+never loads PyTorch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fastuav import ops as ops
+    from fastuav.detections import Detections as Detections
+    from fastuav.engine.detector import Detector as Detector
+    from fastuav.errors import InputError as InputError
+    from fastuav.models.yolo import create_model as create_model
+    from fastuav.nn.asff import ASFF as ASFF
+    from fastuav.nn.box_loss import BoxLoss as BoxLoss
+    from fastuav.nn.detection_loss import DetectionLoss as DetectionLoss
+    from fastuav.nn.dysample import DySample as DySample
+    from fastuav.nn.msconv import MSConv as MSConv
+    from fastuav.ops.dispatch import use_backend as use_backend
+    from fastuav.ops.targets import Targets as Targets
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "ASFF": "nn.asff",
+    "BoxLoss": "nn.box_loss",
+    "DetectionLoss": "nn.detection_loss",
+    "Detections": "detections",
+    "Detector": "engine.detector",
+    "DySample": "nn.dysample",
+    "InputError": "errors",
+    "MSConv": "nn.msconv",
+    "Targets": "ops.targets",
+    "create_model": "models.yolo",
+    "use_backend": "ops.dispatch",
+}
+__all__ = ["ops"]
+__all__ += list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name == "ops":
+        return importlib.import_module("fastuav.ops")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'fastuav' has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(f"fastuav.{_HOMES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

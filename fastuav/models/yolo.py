@@ -1,0 +1,120 @@
+"""YOLOv8 with the P2, DySample, ASFF and MSConv switches: the one description of every network here."""
+
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from fastuav.errors import InputError
+from fastuav.models.architecture import MAX_STRIDE, Architecture
+from fastuav.nn.asff import ASFF
+from fastuav.nn.blocks import SPPF, C2f
+from fastuav.nn.conv import Conv
+from fastuav.nn.dysample import DySample
+from fastuav.nn.head import Head, HeadMaps
+from fastuav.nn.msconv import MSConv
+
+
+class Join(nn.Module):
+    """Concatenation along the channels, left to the convolution that reads it, which needs no joined copy."""
+
+    def forward(self, *maps: Tensor) -> tuple[Tensor, ...]:
+        return maps
+
+
+class _Layer(NamedTuple):
+    module: nn.Module
+    skip: int | None
+    """The earlier layer that this one reads, beside the one just before it."""
+
+
+def _describe(net: Architecture) -> tuple[list[_Layer], list[int]]:
+    """The layers of the backbone and the neck, and those that give each level's output."""
+    layers: list[_Layer] = []
+    latest: dict[int, int] = {}  # for each level, the layer that holds its newest map
+    channels = net.channels
+
+    def add(module: nn.Module, skip: int | None = None) -> int:
+        layers.append(_Layer(module, skip))
+        return len(layers) - 1
+
+    def merge_into(level: int, incoming_channels: int) -> None:
+        add(Join(), skip=latest[level])
+        latest[level] = add(C2f(incoming_channels + channels(level), channels(level), net.repeats(3), residual=False))
+
+    # Backbone: halve the size, then mix.
+    add(Conv(3, channels(1), 3, stride=2))
+    for level, nominal_repeats in (2, 3), (3, 6), (4, 6), (5, 3):
+        finer, width = channels(level - 1), channels(level)
+        add(MSConv(finer, width) if net.msconv and level >= 4 else Conv(finer, width, 3, stride=2))
+        latest[level] = add(C2f(width, width, net.repeats(nominal_repeats), residual=True))
+    latest[5] = add(SPPF(channels(5)))
+
+    # Neck, from coarse to fine.
+    for level in reversed(net.levels[:-1]):
+        coarser = channels(level + 1)
+        add(DySample(coarser) if net.dysample else nn.Upsample(scale_factor=2))
+        merge_into(level, coarser)
+
+    # Neck, from fine to coarse.
+    for level in net.levels[1:]:
+        finer = channels(level - 1)
+        add(Conv(finer, finer, 3, stride=2))
+        merge_into(level, finer)
+
+    return layers, [latest[level] for level in net.levels]
+
+
+class YOLO(nn.Module):
+    """A detector. Its input is (B, 3, H, W) RGB from 0 to 1, with sides that are multiples of 32.
+
+    In training it returns the head's maps, which `DetectionLoss` takes. In evaluation it returns
+    (B, 4 + classes, anchors): centre x, centre y, width and height in pixels, then each class's score.
+
+    Layers are numbered and named as in YOLOv8 state dicts.
+    """
+
+    def __init__(self, architecture: Architecture, num_classes: int) -> None:
+        super().__init__()
+        self.architecture = architecture
+        self.num_classes = num_classes
+        self.strides = tuple(2**level for level in architecture.levels)
+        widths = [architecture.channels(level) for level in architecture.levels]
+        upsample = "dysample" if architecture.dysample else "nearest"
+
+        layers, self._outputs = _describe(architecture)
+        self._skips = [layer.skip for layer in layers]
+        self.model = nn.ModuleList([*(layer.module for layer in layers), Head(widths, self.strides, num_classes)])
+        self.asff = nn.ModuleList(
+            ASFF(widths, level, upsample=upsample) for level in range(len(widths)) if architecture.asff
+        )
+
+    @property
+    def head(self) -> Head:
+        head = self.model[-1]
+        assert isinstance(head, Head)
+        return head
+
+    def features(self, images: Tensor) -> list[Tensor]:
+        """The maps that the head reads, finest first."""
+        if images.ndim != 4 or images.shape[1] != 3 or images.shape[2] % MAX_STRIDE or images.shape[3] % MAX_STRIDE:
+            raise ValueError(
+                f"images must be (B, 3, H, W) with H and W multiples of {MAX_STRIDE}; got {tuple(images.shape)}"
+            )
+        x, kept = images, {}
+        for index, skip in enumerate(self._skips):
+            x = self.model[index](x) if skip is None else self.model[index](x, kept[skip])
+            if index in self._skips or index in self._outputs:
+                kept[index] = x
+        levels = [kept[index] for index in self._outputs]
+        return [fuse(levels) for fuse in self.asff] or levels
+
+    def forward(self, images: Tensor) -> HeadMaps | Tensor:
+        maps: HeadMaps = self.head(self.features(images))
+        return maps if self.training else self.head.decode(maps)
+
+
+def create_model(name: str, num_classes: int = 10) -> YOLO:
+    """Build a freshly initialised network: `ada-yolo`, `msconv-yolo`, or a name such as `yolov8n+p2+asff`."""
+    if num_classes < 1:
+        raise InputError(f"a model needs at least one class; got {num_classes}")
+    return YOLO(Architecture.parse(name), num_classes)

@@ -1,0 +1,73 @@
+"""YOLOv8's anchor-free detection head."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fastuav.nn.conv import Conv
+
+BINS = 16
+"""Each side of a box is a distribution over this many whole distances from the anchor, in cells."""
+
+
+class HeadMaps(NamedTuple):
+    """The head's raw output for each level, finest first."""
+
+    box_logits: list[Tensor]
+    """(B, 4 * BINS, H, W): the bins of the left, top, right and bottom distance."""
+    class_logits: list[Tensor]
+    """(B, classes, H, W)."""
+
+
+def _tower(in_channels: int, width: int, out_channels: int, initial_bias: float) -> nn.Sequential:
+    output = nn.Conv2d(width, out_channels, 1)
+    assert output.bias is not None
+    nn.init.constant_(output.bias, initial_bias)
+    return nn.Sequential(Conv(in_channels, width, 3), Conv(width, width, 3), output)
+
+
+class Head(nn.Module):
+    """A box tower (`cv2`) and a class tower (`cv3`) for each level."""
+
+    def __init__(self, in_channels: Sequence[int], strides: Sequence[int], num_classes: int) -> None:
+        super().__init__()
+        self.strides = tuple(strides)
+        box_width = max(4 * BINS, in_channels[0] // 4)
+        class_width = max(in_channels[0], min(num_classes, 100))
+        self.cv2 = nn.ModuleList(_tower(channels, box_width, 4 * BINS, 2.0) for channels in in_channels)
+        # The class bias starts at about five objects a level in a 640 px image.
+        self.cv3 = nn.ModuleList(
+            _tower(channels, class_width, num_classes, math.log(5 / num_classes / (640 / stride) ** 2))
+            for channels, stride in zip(in_channels, strides, strict=True)
+        )
+        # YOLOv8 state dicts and parameter counts hold the bins' distances as a frozen convolution.
+        distances = nn.Parameter(torch.arange(float(BINS)).view(1, BINS, 1, 1), requires_grad=False)
+        self.dfl = nn.ModuleDict({"conv": nn.ParameterDict({"weight": distances})})
+
+    def forward(self, features: Sequence[Tensor]) -> HeadMaps:
+        return HeadMaps(
+            [tower(x) for tower, x in zip(self.cv2, features, strict=True)],
+            [tower(x) for tower, x in zip(self.cv3, features, strict=True)],
+        )
+
+    def decode(self, maps: HeadMaps) -> Tensor:
+        """(B, 4 + classes, anchors) in at least float32: centre and size in pixels, then the scores."""
+        levels = []
+        for box_logits, class_logits, stride in zip(*maps, self.strides, strict=True):
+            dtype = torch.promote_types(box_logits.dtype, torch.float32)
+            rows, columns = (torch.arange(n, device=box_logits.device) for n in box_logits.shape[2:])
+            cells = torch.stack(torch.meshgrid(columns, rows, indexing="xy"), -1)
+            start, end = self.corners(box_logits.permute(0, 2, 3, 1).to(dtype), cells, stride).chunk(2, -1)
+            scores = class_logits.permute(0, 2, 3, 1).to(dtype).sigmoid()
+            levels.append(torch.cat([(start + end) / 2, end - start, scores], -1).flatten(1, 2))
+        return torch.cat(levels, 1).transpose(1, 2)
+
+    def corners(self, box_logits: Tensor, cells_xy: Tensor, stride: int) -> Tensor:
+        """The boxes (..., 4), as corners in pixels, that logits (..., 4 * BINS) give at cells (..., 2) of a level."""
+        probabilities = box_logits.unflatten(-1, (4, BINS)).softmax(-1)
+        distances = (probabilities * self.get_parameter("dfl.conv.weight").flatten()).sum(-1)
+        centres = cells_xy + 0.5
+        return torch.cat([centres - distances[..., :2], centres + distances[..., 2:]], -1) * stride

@@ -1,0 +1,52 @@
+"""The DySample layer."""
+
+import torch
+from torch import Tensor, nn
+
+from fastuav.ops.dysample import Style, dysample, offset_shape
+
+
+class DySample(nn.Module):
+    """Upsample (B, C, H, W) to (B, C, scale * H, scale * W), sampling where a 1x1 convolution points.
+
+    Each of the `groups` groups of channels has its own sampling points. Style "lp" predicts the points of a pixel's
+    scale * scale outputs from all its channels; "pl" deals the channels out among those outputs first, and has far
+    fewer parameters. `dyscope` adds a learned gate on the size of each shift. It starts as bilinear upsampling.
+
+    From Liu, Lu, Fu and Cao, "Learning to Upsample by Learning to Sample", 2023, whose state dicts it loads.
+    """
+
+    def __init__(
+        self, in_channels: int, scale: int = 2, style: Style = "lp", groups: int = 4, dyscope: bool = False
+    ) -> None:
+        super().__init__()
+        self.scale, self.style, self.groups = scale, style, groups
+        outputs, inputs = offset_shape(in_channels, scale, groups, style)
+        self.offset = nn.Conv2d(inputs, outputs, 1)
+        self.scope = nn.Conv2d(inputs, outputs, 1, bias=False) if dyscope else None
+        nn.init.normal_(self.offset.weight, std=0.001)
+        assert self.offset.bias is not None
+        nn.init.zeros_(self.offset.bias)
+        if self.scope is not None:
+            nn.init.zeros_(self.scope.weight)
+
+        # The op works these positions out for itself. The buffer is here because the authors' state dicts have it.
+        steps = (torch.arange(scale) - (scale - 1) / 2) / scale
+        centres = torch.stack(torch.meshgrid(steps, steps, indexing="xy"))
+        self.register_buffer("init_pos", centres.repeat_interleave(groups, 0).view(1, -1, 1, 1))
+
+    def forward(self, x: Tensor) -> Tensor:
+        assert self.offset.bias is not None
+        scope_weight = None if self.scope is None else self.scope.weight
+        return dysample(
+            x,
+            self.offset.weight,
+            self.offset.bias,
+            self.scale,
+            self.groups,
+            style=self.style,
+            scope_weight=scope_weight,
+        )
+
+    def extra_repr(self) -> str:
+        return f"scale={self.scale}, style={self.style!r}, groups={self.groups}"

@@ -1,0 +1,34 @@
+"""A box loss that keeps WIoU's running mean."""
+
+import torch
+from torch import Tensor, nn
+
+from fastuav.ops.box_loss import FOCUSED_LOSSES, BoxLossName, box_loss, check_box_loss, update_running_mean
+
+
+class BoxLoss(nn.Module):
+    """One of the losses in `fastuav.ops.box_loss.BOX_LOSSES`.
+
+    "wiou2" and "wiou3" have a buffer, `running_mean`, which belongs in checkpoints. In training mode each call updates
+    it in place before using it.
+    """
+
+    running_mean: Tensor | None
+
+    def __init__(self, kind: BoxLossName = "ciou") -> None:
+        super().__init__()
+        check_box_loss(kind)
+        self.kind = kind
+        self.register_buffer("running_mean", torch.ones(()) if kind in FOCUSED_LOSSES else None)
+
+    def forward(self, predicted_xyxy: Tensor, target_xyxy: Tensor) -> Tensor:
+        """The loss (...) of each pair of boxes (..., 4)."""
+        if self.training and self.running_mean is not None:
+            predicted = predicted_xyxy.detach()
+            # An infinite box has an IoU of 0. Times zero it is NaN, which leaves the mean alone.
+            misses = box_loss(predicted, target_xyxy, "iou") + (predicted * 0).sum(-1)
+            update_running_mean(self.running_mean, misses.mean())
+        return box_loss(predicted_xyxy, target_xyxy, self.kind, self.running_mean)
+
+    def extra_repr(self) -> str:
+        return repr(self.kind)

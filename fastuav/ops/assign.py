@@ -1,0 +1,146 @@
+"""Task-aligned assignment (Feng et al., "TOOD", 2021), with nothing the size of boxes times anchors.
+
+1. A box's candidates are the anchors inside it, once its short sides are widened to the second stride.
+2. A candidate's overlap u is the CIoU of its predicted box with the true one, or 0 if that is negative. Its alignment
+   m is sqrt(p) * u^6, where p is its score for the box's class.
+3. Each box claims its ten candidates of largest m > 0, the earlier anchor first on a tie.
+4. An anchor with several claims goes to the box of largest u, even one that made no claim; the earlier row on a tie.
+5. A positive's target score is m * max(u) / max(m), both maxima over the positives of its box.
+
+This is the PyTorch path. Its twin, kernels/assign.py, runs as the first half of the fused loss.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastuav.ops.box_loss import box_loss
+from fastuav.ops.levels import BINS, Level, decode
+from fastuav.ops.targets import IGNORED, PADDING, Targets
+
+CLAIMS = 10
+
+
+class Positives(NamedTuple):
+    """The anchors of one level that learn an object."""
+
+    anchors: Tensor
+    """(P,) int64, ascending."""
+    rows: Tensor
+    """(P,) int64: each anchor's row in the targets."""
+    scores: Tensor
+    """(P,) the target for the row's class, and the weight of the anchor's box and DFL losses."""
+
+
+def chunk_size(like: Tensor, width: int) -> int:
+    """How many items of `width` numbers to take at once: a cache's worth on a CPU, and more where launches cost."""
+    return max((2**18 if like.is_cpu else 2**23) // width, 1)
+
+
+class _Contest:
+    """What is known of one level's anchors while the boxes go by in the order of their rows."""
+
+    def __init__(self, level: Level, targets: Targets, widened_xyxy: Tensor, is_object: Tensor) -> None:
+        self.level, self.targets = level, targets
+        self.spans = level.spans(widened_xyxy) * is_object[:, None]
+        self.counts = (self.spans[:, 2] - self.spans[:, 0]) * (self.spans[:, 3] - self.spans[:, 1])
+
+        self.predicted = level.box_logits.new_empty(level.size, 4, dtype=level.dtype)  # filled at candidates only
+        candidates = level.covered(self.spans, targets.image_ids * is_object).nonzero()[:, 0]
+        for anchors in candidates.split(chunk_size(candidates, 4 * BINS)):
+            self.predicted.index_copy_(0, anchors, decode(level.bins_at(anchors)))
+
+        self.best_overlap = self.predicted.new_zeros(level.size)
+        self.best_row = candidates.new_zeros(level.size)
+        self.claims = candidates.new_zeros(level.size)
+        self.claimant = candidates.new_zeros(level.size)
+
+    def measure(self, anchors: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """The overlap and the alignment of each anchor with its row's box."""
+        level, targets = self.level, self.targets
+        predicted = self.predicted.index_select(0, anchors) * level.stride
+        true = level.seen_from(anchors, targets.boxes_xyxy.index_select(0, rows)) * level.stride
+        overlap = (1 - box_loss(predicted, true, "ciou")).nan_to_num_().relu_()
+        score = level.logits_at(anchors, targets.class_ids.index_select(0, rows)).sigmoid_()
+        return overlap, (score.sqrt_() * (overlap**3).square_()).nan_to_num_()
+
+    def enter(self, start: int, stop: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Scan the candidates of rows `start` to `stop`. Returns the anchor, the row and the alignment of each."""
+        _, height, width, _ = self.level.box_logits.shape
+        counts, (x1, y1, x2, _) = self.counts[start:stop], self.spans[start:stop].unbind(1)
+        corners = (self.targets.image_ids[start:stop] * height + y1) * width + x1
+        boxes = torch.repeat_interleave(counts)
+        corner, columns, first = (t.index_select(0, boxes) for t in (corners, x2 - x1, counts.cumsum(0) - counts))
+        place = torch.arange(len(boxes), device=boxes.device) - first
+        anchors, rows = corner + place + place // columns * (width - columns), boxes + start
+        overlap, alignment = self.measure(anchors, rows)
+
+        before = self.best_overlap.index_select(0, anchors)
+        after = self.best_overlap.scatter_reduce_(0, anchors, overlap, "amax").index_select(0, anchors)
+        leads = ((overlap == after) & (overlap > before)).nonzero()[:, 0]
+        self.best_row.scatter_reduce_(0, anchors[leads], rows[leads], "amin", include_self=False)
+        return anchors, rows, alignment
+
+    def claim(self, anchors: Tensor, rows: Tensor) -> None:
+        self.claims.index_add_(0, anchors, torch.ones_like(anchors))
+        self.claimant.index_add_(0, anchors, rows)  # read only where there is one claim
+
+    def settle(self) -> tuple[Tensor, Tensor]:
+        """The positive anchors, and the row that each goes to."""
+        anchors = self.claims.nonzero()[:, 0]
+        return anchors, torch.where(self.claims[anchors] > 1, self.best_row[anchors], self.claimant[anchors])
+
+
+def _top_of_each_row(rows: Tensor, alignment: Tensor) -> Tensor:
+    """Which candidates their boxes claim."""
+    order = alignment.nonzero()[:, 0]
+    order = order[alignment[order].argsort(descending=True, stable=True)]
+    sorted_rows, by_row = rows[order].sort(stable=True)
+    early = torch.ones_like(sorted_rows, dtype=torch.bool)
+    early[CLAIMS:] = sorted_rows[CLAIMS:] != sorted_rows[:-CLAIMS]
+    return torch.zeros_like(rows, dtype=torch.bool).index_put_((order[by_row],), early)
+
+
+def _check_ids(targets: Targets, batch: int, classes: int) -> None:
+    _, class_ids, image_ids = targets
+    unknown = (image_ids < 0) | (image_ids >= batch) | (class_ids < IGNORED) | (class_ids >= classes)
+    for row in (unknown & (image_ids != PADDING)).nonzero()[:1, 0].tolist():
+        raise ValueError(
+            f"row {row} of the targets has image {int(image_ids[row])} and class {int(class_ids[row])}, but the maps "
+            f"hold {batch} images and {classes} classes"
+        )
+
+
+@torch.no_grad()
+def assign(levels: Sequence[Level], targets: Targets) -> list[Positives]:
+    """Choose the anchors that learn each object. Memory is bounded, however many and large the boxes are."""
+    batch, _, _, classes = levels[0].class_logits.shape
+    _check_ids(targets, batch, classes)
+    is_object = (targets.image_ids != PADDING) & (targets.class_ids != IGNORED)
+    low, high = targets.boxes_xyxy.chunk(2, 1)
+    centre, floor = (low + high) / 2, levels[1].stride
+    short = high - low < floor
+    widened = torch.cat([(centre - floor / 2).where(short, low), (centre + floor / 2).where(short, high)], 1)
+    contests = [_Contest(level, targets, widened, is_object) for level in levels]
+
+    candidates_so_far = torch.stack([contest.counts for contest in contests]).sum(0).cumsum(0)
+    start = 0
+    for length in (candidates_so_far // chunk_size(widened, 4)).unique_consecutive(return_counts=True)[1].tolist():
+        anchors, rows, alignment = zip(*(contest.enter(start, start + length) for contest in contests), strict=True)
+        claimed = _top_of_each_row(torch.cat(rows), torch.cat(alignment)).split([len(part) for part in rows])
+        for contest, level_anchors, level_rows, chosen in zip(contests, anchors, rows, claimed, strict=True):
+            contest.claim(level_anchors[chosen], level_rows[chosen])
+        start += length
+
+    top_overlap, top_alignment = widened.new_zeros(2, len(widened), dtype=levels[0].dtype)
+    positives = []
+    for contest in contests:
+        won, owners = contest.settle()
+        overlap, aligned = contest.measure(won, owners)
+        top_overlap.scatter_reduce_(0, owners, overlap, "amax")
+        top_alignment.scatter_reduce_(0, owners, aligned, "amax")
+        positives.append(Positives(won, owners, aligned))
+    scale = top_overlap / (top_alignment + 1e-9)
+    return [level._replace(scores=level.scores * scale[level.rows]) for level in positives]

@@ -1,0 +1,89 @@
+"""The IoU family of box losses.
+
+CIoU: Zheng et al., 2020. EIoU: Zhang et al., 2022. SIoU: Gevorgyan, 2022. WIoU: Tong, Chen, Xu and Yu, "Wise-IoU:
+Bounding Box Regression Loss with Dynamic Focusing Mechanism", 2023.
+"""
+
+import math
+from typing import Literal, get_args
+
+import torch
+from torch import Tensor
+
+BoxLossName = Literal["iou", "ciou", "eiou", "siou", "wiou1", "wiou2", "wiou3"]
+BOX_LOSSES: tuple[BoxLossName, ...] = get_args(BoxLossName)
+FOCUSED_LOSSES = ("wiou2", "wiou3")
+"""The losses that weigh a pair by how its IoU loss compares with the running mean."""
+
+EPS = 1e-7
+WIOU_ALPHA = 1.9
+WIOU_DELTA = 3.0
+WIOU_MOMENTUM = 0.01
+
+
+def check_box_loss(kind: str) -> None:
+    if kind not in BOX_LOSSES:
+        raise ValueError(f"the box loss must be one of {', '.join(BOX_LOSSES)}; got {kind!r}")
+
+
+def box_loss(
+    predicted_xyxy: Tensor, target_xyxy: Tensor, kind: BoxLossName = "ciou", running_mean: Tensor | None = None
+) -> Tensor:
+    """The loss (...) of each pair of boxes (..., 4), in float32 or wider.
+
+    "wiou2" and "wiou3" need `running_mean`, the usual value of 1 - IoU, which `update_running_mean` keeps.
+    """
+    check_box_loss(kind)
+    if predicted_xyxy.shape != target_xyxy.shape or predicted_xyxy.shape[-1:] != (4,):
+        shapes = f"{tuple(predicted_xyxy.shape)} and {tuple(target_xyxy.shape)}"
+        raise ValueError(f"predicted and target boxes must have one shape, (..., 4); got {shapes}")
+    dtype = torch.promote_types(predicted_xyxy.dtype, torch.float32)
+    x1, y1, x2, y2 = predicted_xyxy.to(dtype).unbind(-1)
+    true_x1, true_y1, true_x2, true_y2 = target_xyxy.to(dtype).unbind(-1)
+
+    w, h = x2 - x1, y2 - y1 + EPS
+    true_w, true_h = true_x2 - true_x1, true_y2 - true_y1 + EPS
+    shared_w = (x2.minimum(true_x2) - x1.maximum(true_x1)).relu()
+    shared_h = (y2.minimum(true_y2) - y1.maximum(true_y1)).relu()
+    shared = shared_w * shared_h
+    miss = 1 - shared / (w * h + true_w * true_h - shared + EPS)
+    if kind == "iou":
+        return miss
+
+    dx, dy = (x1 + x2 - true_x1 - true_x2) / 2, (y1 + y2 - true_y1 - true_y2) / 2
+    hull_w2 = (x2.maximum(true_x2) - x1.minimum(true_x1)).square()
+    hull_h2 = (y2.maximum(true_y2) - y1.minimum(true_y1)).square()
+    apart, diagonal = dx.square() + dy.square(), hull_w2 + hull_h2 + EPS  # both are squared lengths
+    if kind == "ciou":
+        aspect = 4 / math.pi**2 * ((true_w / true_h).atan() - (w / h).atan()).square()
+        return miss + apart / diagonal + (aspect / (miss + aspect + EPS)).detach() * aspect
+    if kind == "eiou":
+        sides = (w - true_w).square() / (hull_w2 + EPS) + (h - true_h).square() / (hull_h2 + EPS)
+        return miss + apart / diagonal + sides
+    if kind == "siou":
+        angle = 2 - 2 * (dx * dy).abs() / (apart + EPS)
+        along_x = _siou_axis(angle, dx, hull_w2, w, true_w)
+        return miss + (along_x + _siou_axis(angle, dy, hull_h2, h, true_h)) / 2
+
+    wise = miss * (apart / diagonal.detach()).exp()
+    if kind == "wiou1":
+        return wise
+    if running_mean is None:
+        raise ValueError(f"{kind} needs running_mean; fastuav.nn.BoxLoss keeps one")
+    outlier = miss.detach().clamp(min=0) / running_mean  # rounding can take a perfect match's loss below zero
+    if kind == "wiou2":
+        return outlier.sqrt() * wise
+    return outlier / (WIOU_DELTA * WIOU_ALPHA ** (outlier - WIOU_DELTA)) * wise
+
+
+def _siou_axis(angle: Tensor, offset: Tensor, hull_squared: Tensor, side: Tensor, true_side: Tensor) -> Tensor:
+    distance = 1 - (-angle * offset.square() / (hull_squared + EPS)).exp()
+    shape = 1 - (-(side - true_side).abs() / (side.maximum(true_side) + EPS)).exp()
+    return distance + shape**4
+
+
+@torch.no_grad()
+def update_running_mean(running_mean: Tensor, batch_mean: Tensor) -> None:
+    """Move WIoU's mean of 1 - IoU towards a batch's, in place. NaN, as from no pairs or a bad step, leaves it alone."""
+    moved = running_mean.lerp(batch_mean.to(running_mean.dtype), WIOU_MOMENTUM)
+    running_mean.copy_(torch.where(moved.isnan(), running_mean, moved))

@@ -32,6 +32,23 @@ class Sample:
     """(N,) the areas that the label file states, which decide an object's size bin; None for the boxes' own."""
     image_id: int | str | None = None
     """The image's id, where the label file gives one."""
+    has_image: bool = True
+    """False where only the labels are here. That is enough to score, but not to train."""
+    has_size: bool = True
+    """False where neither an image nor the labels give the size, so that width and height are stand-ins."""
+    as_labelled: "Sample | None" = None
+    """This sample with its repeated and empty boxes, if it had any. The official evaluators count those."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dropped:
+    """One kind of thing that was left out of one split."""
+
+    split: str
+    reason: str
+    count: int
+    example: str
+    """The file where it first occurs."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -46,6 +63,9 @@ class Dataset:
     splits: Mapping[str, Sequence[Sample]]
     protocol: str = "coco"
     """The scoring protocol that this data set is published with."""
+    dropped: tuple[Dropped, ...] = ()
+    split_category_ids: Mapping[str, tuple[int | str, ...]] = field(default_factory=dict)
+    """Takes the place of `category_ids` for a split whose label file numbers the classes in another way."""
 
     def split(self, name: str) -> Sequence[Sample]:
         if name not in self.splits:

@@ -1,0 +1,112 @@
+"""What the formats share in how they lay out files: the names of splits, and labels paired with images by name."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from unicodedata import normalize
+
+from fastuav.data.folders import IMAGE_SUFFIXES
+from fastuav.errors import InputError
+
+Listing = Mapping[Path, Sequence[str]]
+"""The file names in each folder."""
+
+SPLITS = ("train", "val", "test")
+CLASS_FILES = ("classes.txt", "obj.names", "classes.names", "_darknet.labels", "labels.txt", "predefined_classes.txt")
+
+_SPLIT_WORDS = {
+    **dict.fromkeys(("train", "training", "trainset"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "validate", "valset", "eval"), "val"),
+    **dict.fromkeys(("test", "testing", "testset", "testdev"), "test"),
+    "trainval": "trainval",
+}
+_NOT_LABELS = re.compile(r"(readme|licen[cs]e|notes?|requirements)\b|(train|val|valid|test|trainval)\.txt$", re.I)
+
+
+def split_in(name: str) -> str | None:
+    """The split that one file or folder name speaks of: train, val, test or trainval."""
+    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)
+    splits = [_SPLIT_WORDS[word] for word in map(str.lower, words) if word in _SPLIT_WORDS]
+    if "train" in splits and "val" in splits:
+        return "trainval"
+    return splits[-1] if splits else None
+
+
+def split_of(path: Path, root: Path) -> str | None:
+    """The split that a path below `root` belongs to, by the outermost name that gives one."""
+    return next(filter(None, map(split_in, path.relative_to(root).parts)), None)
+
+
+def lone_split(path: Path, root: Path) -> str:
+    """The name of a data set's only split, which the data set's own folder may give."""
+    folders = (root, root.parent) if root.name.lower() in ("annotations", "labels", "images") else (root,)
+    inward = [*reversed(path.relative_to(root).parts), *(folder.name for folder in folders)]
+    split = next(filter(None, map(split_in, inward)), "train")
+    return "train" if split == "trainval" else split
+
+
+def assign_splits(paths: Sequence[Path], root: Path) -> dict[str, list[Path]]:
+    """Sort label files or folders into splits. Where some name their split, all must."""
+    shared = Path(*_shared_parts(paths))  # what every path has in common tells no split from another
+    named = {path: split_of(path, shared) for path in paths}
+    if not any(named.values()):
+        return {lone_split(shared, root): list(paths)}
+    splits: dict[str, list[Path]] = {}
+    for path, split in named.items():
+        if split is None:
+            raise InputError(
+                f"{path}: cannot tell which split these labels are; put train, val or test in the name, move them"
+                " away, or name the one file or folder to read"
+            )
+        splits.setdefault(split, []).append(path)
+    if "train" in splits:
+        splits.pop("trainval", None)
+    return splits
+
+
+def _shared_parts(paths: Sequence[Path]) -> list[str]:
+    parts = []
+    for names in zip(*(path.parts for path in paths), strict=False):
+        if len(set(names)) > 1:
+            break
+        parts.append(names[0])
+    return parts
+
+
+def only(paths: Sequence[Path], split: str) -> Path:
+    if len(paths) > 1:
+        raise InputError(f"{paths[0]} and {paths[1]} could both be the {split} split; name the one to read")
+    return paths[0]
+
+
+def label_names(names: Iterable[str], suffix: str) -> list[str]:
+    """The label files among a folder's files, without its class lists, image lists and notes."""
+    return [
+        name
+        for name in names
+        if name.lower().endswith(suffix) and name.lower() not in CLASS_FILES and not _NOT_LABELS.match(name)
+    ]
+
+
+def image_names(names: Iterable[str]) -> list[str]:
+    return [name for name in names if name.lower().endswith(IMAGE_SUFFIXES)]
+
+
+def stem(name: str) -> str:
+    """What pairs a label file with its image. macOS and Windows spell one accent or Hangul syllable differently."""
+    return normalize("NFC", name.rpartition(".")[0] or name)
+
+
+def by_stem(folder: Path, names: Iterable[str]) -> dict[str, str]:
+    """File names by their stems, which must differ, or a label file would not say which image it is for."""
+    found: dict[str, str] = {}
+    for name in names:
+        if (other := found.setdefault(stem(name), name)) != name:
+            raise InputError(f"{folder / other} and {name} differ only in their suffix; rename or remove one of them")
+    return found
+
+
+def subfolder(listing: Listing, parent: Path, *names: str) -> Path | None:
+    """The first of these folders that `parent` has, spelled in lower, title or upper case."""
+    spellings = (spelling for name in names for spelling in (name, name.lower(), name.title(), name.upper()))
+    return next((parent / spelling for spelling in spellings if parent / spelling in listing), None)

@@ -1,0 +1,84 @@
+"""VisDrone2019-DET as it is downloaded: each split has images/ and annotations/, with a text file for each image."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+
+from fastuav.data.dataset import Dataset
+from fastuav.data.formats.assemble import LabelledImage, Labels, assemble, measure
+from fastuav.data.formats.layout import Listing, assign_splits, by_stem, image_names, label_names, only, subfolder
+from fastuav.data.formats.text import Rows, numbered_lines, split_fields
+
+CLASSES = ("pedestrian", "people", "bicycle", "car", "van", "truck", "tricycle", "awning-tricycle", "bus", "motor")
+
+_OTHERS = 11
+
+
+def find(listing: Listing) -> list[Path]:
+    return [folder for folder, names in listing.items() if _holds_labels(folder, label_names(names, ".txt"))]
+
+
+def read(root: Path, folders: list[Path], listing: Listing) -> Dataset:
+    splits = {name: _read_split(only(found, name), listing) for name, found in assign_splits(folders, root).items()}
+    return assemble(root, "visdrone", CLASSES, range(1, len(CLASSES) + 1), splits, protocol="visdrone")
+
+
+def _holds_labels(folder: Path, names: list[str]) -> bool:
+    """Text files in annotations/ are VisDrone's, unless they start as YOLO's do. Elsewhere they may be results."""
+    if "annotations" not in folder.name.lower() or not names:
+        return False
+    fields = next((split_fields(line) for name in names for _, line in numbered_lines(folder / name)), [])
+    return not (len(fields) % 2 and all(field.startswith(("0.", "1.", ".")) for field in fields[3:5]))
+
+
+def _read_split(folder: Path, listing: Listing) -> Labels:
+    image_folder = subfolder(listing, folder.parent, "images") or folder.parent
+    pictures = by_stem(image_folder, image_names(listing.get(image_folder, ())))
+    annotations = by_stem(folder, label_names(listing[folder], ".txt"))
+    stems = [stem for stem in annotations if stem in pictures or not pictures]
+    files = [f"{folder}{os.sep}{annotations[stem]}" for stem in stems]
+
+    rows = Rows(files, 8, _wrong_length)
+    score, category = rows.values[:, 4], rows.values[:, 5]
+    rows.require(
+        np.isin(category, range(_OTHERS + 1)),
+        lambda row: f"category {row[5]:g}, but VisDrone has categories 0 to {_OTHERS}; fix the row",
+    )
+    rows.require(
+        (score == 0) | (score == 1),
+        lambda row: f"score {row[4]:g}, but a label's is 0 or 1; if these are detections, give them as predictions",
+    )
+    xyxy = np.hstack([rows.values[:, :2], rows.values[:, :2] + rows.values[:, 2:4]])
+
+    paths = [image_folder / pictures.get(stem, f"{stem}.jpg") for stem in stems]
+    if pictures:
+        sizes = measure(paths)
+    else:  # scores need the size only to clip ignored regions, so any that holds every box will do
+        extents = np.ones((len(paths), 2))
+        np.maximum.at(extents, rows.file_index, np.ceil(xyxy[:, 2:]) + 1)
+        sizes = [(int(width), int(height)) for width, height in extents]
+
+    kept, paired = category != _OTHERS, set(stems)
+    return Labels(
+        images=[
+            LabelledImage(path, file, *size, has_image=bool(pictures), has_size=bool(pictures))
+            for path, file, size in zip(paths, files, sizes, strict=True)
+        ],
+        image_index=rows.file_index[kept],
+        xyxy=xyxy[kept],
+        class_ids=category[kept].astype(np.int64) - 1,  # category 0, an ignored region, becomes ANY_CLASS
+        ignored=score[kept] == 0,
+        left_out={
+            'boxes of category 11, "others"': [files[index] for index in rows.file_index[~kept]],
+            "label files with no image": [folder / name for stem, name in annotations.items() if stem not in paired],
+            "images with no label file": [image_folder / name for stem, name in pictures.items() if stem not in paired],
+        },
+    )
+
+
+def _wrong_length(row: list[float]) -> list[float]:
+    raise ValueError(
+        f"expected 8 numbers (left, top, width, height, score, category, truncation, occlusion), but found {len(row)};"
+        " fix or remove the row"
+    )

@@ -1,0 +1,115 @@
+"""Opening a data set in any format, and choosing the images to train on and to score."""
+
+import hashlib
+import os
+import re
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from fastuav.console import notice
+from fastuav.data.dataset import Dataset, Sample
+from fastuav.data.folders import walk
+from fastuav.data.formats import visdrone
+from fastuav.errors import InputError
+
+HELD_OUT_SHARE = 0.2
+MAX_HELD_OUT = 2000
+
+# Images that are near copies of each other: frames of a VisDrone sequence, and Roboflow's variations of one image.
+_FAMILY = re.compile(r"\d{7}(?=_\d{5}_d_\d{7})|.+(?=\.rf\.[0-9a-f]+$)")
+
+
+def load_dataset(path: str | Path) -> Dataset:
+    root = Path(os.path.abspath(Path(path).expanduser()))
+    listing = walk(root, 4)
+    if found := visdrone.find(listing):
+        return visdrone.read(root, found, listing)
+    raise InputError(f"{root} holds no labels")
+
+
+def training_splits(dataset: Dataset, validate: bool) -> tuple[Sequence[Sample], Sequence[Sample]]:
+    """The images to train on, and those to validate on, which are none unless `validate`."""
+    train = _training_pool(dataset)
+    val: Sequence[Sample] = ()
+    if validate and "val" in dataset.splits and len(dataset.splits) > 1:
+        val = dataset.splits["val"]
+        if shared := len({sample.path for sample in train} & {sample.path for sample in val}):
+            notice(
+                f"{shared:,} of the {len(val):,} validation images are also training images, so scores will be high."
+            )
+    elif validate:
+        train, val = _hold_out(dataset)
+        notice(
+            f"No separate validation split: holding out {len(val):,} of {len(train) + len(val):,} images, the same"
+            " ones on every run. --no-val trains on all."
+        )
+    train = _with_images(train, "training")
+    if not any(len(sample.class_ids) for sample in train):
+        raise InputError(f"{dataset.path}: the training images have no objects; check it with `fastuav inspect`")
+    return train, _as_labelled(_with_images(val, "validation"))
+
+
+def evaluation_split(dataset: Dataset, name: str | None = None, *, whole: bool = False) -> tuple[str, Sequence[Sample]]:
+    """The name and the images of the split to score, with every box that the official evaluators count.
+
+    The default is val. A data set without one gives the images that training holds out, unless it is a lone test
+    split, or a lone split of any name and `whole` is set, as it should be for predictions that were made elsewhere.
+    """
+    if name is None:
+        first, *others = dataset.splits
+        name = first if not others and (whole or first == "test") else "val"
+    if name == "held-out" or (name == "val" and name not in dataset.splits):
+        if "val" in dataset.splits and len(dataset.splits) > 1:
+            raise InputError(f"{dataset.path} has a validation split, so no images are held out; use --split val")
+        train, samples = _hold_out(dataset)
+        notice(
+            f"Scoring the {len(samples):,} of {len(train) + len(samples):,} images that training holds out."
+            f" --split {next(iter(dataset.splits))} scores all."
+        )
+    else:
+        samples = dataset.split(name)
+    if dataset.format == "yolo" and not all(sample.has_size for sample in samples):
+        raise InputError(f"{dataset.path}: YOLO labels are fractions of an image's size; add the images to score them")
+    return name, _as_labelled(samples)
+
+
+def _training_pool(dataset: Dataset) -> Sequence[Sample]:
+    if "train" not in dataset.splits and len(dataset.splits) > 1:
+        raise InputError(f"{dataset.path} has no train split; add one, or name the one split's folder to train on")
+    return next(iter(dataset.splits.values())) if len(dataset.splits) == 1 else dataset.splits["train"]
+
+
+def _hold_out(dataset: Dataset) -> tuple[list[Sample], list[Sample]]:
+    """Split by a hash of the names, so that the choice survives a move, another format and another machine."""
+    samples = _training_pool(dataset)
+    if len(samples) < 2:
+        raise InputError(f"{dataset.path} has one image, so none can be held out; add images, or train with --no-val")
+    target = min(max(1, round(HELD_OUT_SHARE * len(samples))), MAX_HELD_OUT)
+    stems = [sample.path.stem for sample in samples]
+    families = [match[0] if (match := _FAMILY.match(stem)) else stem for stem in stems]
+    for keys in (families, stems, [str(index) for index in range(len(samples))]):
+        chosen, count = set(), 0
+        for key, size in sorted(Counter(keys).items(), key=lambda item: hashlib.sha256(os.fsencode(item[0])).digest()):
+            if count < target and count + size <= 1.5 * target:
+                chosen.add(key)
+                count += size
+        if 2 * count >= target:
+            break
+    return (
+        [sample for sample, key in zip(samples, keys, strict=True) if key not in chosen],
+        [sample for sample, key in zip(samples, keys, strict=True) if key in chosen],
+    )
+
+
+def _with_images(samples: Sequence[Sample], purpose: str) -> Sequence[Sample]:
+    missing = [sample.path for sample in samples if not sample.has_image]
+    if missing and len(missing) == len(samples):
+        raise InputError(f"The {purpose} labels have no images; put them where the labels say, such as {missing[0]}")
+    if missing:
+        notice(f"Leaving out {len(missing):,} {purpose} images whose files are missing, such as {missing[0]}")
+    return [sample for sample in samples if sample.has_image]
+
+
+def _as_labelled(samples: Sequence[Sample]) -> list[Sample]:
+    return [sample.as_labelled or sample for sample in samples]

@@ -1,0 +1,119 @@
+"""Greedy matching of detections to objects, for every image and class at once.
+
+Only pairs that overlap by half or more can match, and there are about as many of those as detections. So the work is
+done on a list of pairs, never on a matrix of detections by objects.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from fastuav.data.dataset import ANY_CLASS
+from fastuav.metrics.boxes import Boxes, Flags, Floats, Ints
+
+_LEAST_OVERLAP = 0.5
+_PAIRS_AT_ONCE = 1 << 16  # bounds memory, and fits a CPU's cache
+_SLACK = 1e-6  # pixels: rounding must not lose a pair that overlaps by exactly half
+
+
+@dataclass(frozen=True, eq=False)
+class Pairs:
+    """Detections and what each could match, as rows of their tables. A target past the last object is a crowd."""
+
+    detection: Ints
+    target: Ints
+    overlap: Floats
+
+    def take(self, rows: Ints) -> Self:
+        return type(self)(self.detection[rows], self.target[rows], self.overlap[rows])
+
+    def where(self, keep: Flags) -> Self:
+        return self.take(np.flatnonzero(keep))
+
+    def preferring(self, wanted: Flags) -> Self:
+        """The same pairs, with each detection's `wanted` targets moved before its others."""
+        return self.take(np.argsort(2 * self.detection + ~wanted[self.target], kind="stable"))
+
+
+def find_pairs(detections: Boxes, objects: Boxes, crowds: Boxes, num_classes: int) -> Pairs:
+    """Every possible match, ordered by detection and then from best to worst. Of equal overlaps the later row is best.
+
+    The overlap with an object is the IoU, and with a crowd the share of the detection inside it. A crowd absorbs any
+    number of detections, so each is given its own copy: detection d's crowd is target `len(objects) + d`.
+    """
+    parts = []
+    detection_groups, object_groups = (boxes.image * num_classes + boxes.class_id for boxes in (detections, objects))
+    for detection, target in _spanning(detections.xywh, detection_groups, objects.xywh, object_groups):
+        found, true = detections.xywh.take(detection, axis=0), objects.xywh.take(target, axis=0)
+        shared = _intersection(found, true)
+        iou = _ratio(shared, found[:, 2] * found[:, 3] + true[:, 2] * true[:, 3] - shared)
+        parts.append(Pairs(detection, target, iou).where(iou >= _LEAST_OVERLAP))
+
+    in_crowd = np.zeros(len(detections))
+    for crowd, detection in _spanning(crowds.xywh, crowds.image, detections.xywh, detections.image):
+        shared = _intersection(detections.xywh.take(detection, axis=0), crowds.xywh.take(crowd, axis=0))
+        applies = (crowds.class_id[crowd] == ANY_CLASS) | (crowds.class_id[crowd] == detections.class_id[detection])
+        np.maximum.at(in_crowd, detection, _ratio(shared * applies, detections.area[detection]))
+    absorbed = np.flatnonzero(in_crowd >= _LEAST_OVERLAP)
+    parts.append(Pairs(absorbed, len(objects) + absorbed, in_crowd[absorbed]))
+
+    pairs = Pairs(*map(np.concatenate, zip(*((p.detection, p.target, p.overlap) for p in parts), strict=True)))
+    return pairs.take(np.lexsort((-pairs.target, -pairs.overlap, pairs.detection)))
+
+
+def match(pairs: Pairs, threshold: float, num_detections: int) -> Ints:
+    """Let each detection in turn take its best free target that overlaps by `threshold`. Returns targets, or -1.
+
+    A detection need not wait for its turn if no earlier one that is still waiting could take its choice. Each round
+    settles all such detections together, and a few rounds settle them all.
+    """
+    matched = np.full(num_detections, -1)
+    usable = np.flatnonzero(pairs.overlap >= threshold)
+    detection, target = pairs.detection[usable], pairs.target[usable]
+    earliest = np.empty(target.max(initial=0) + 1, np.int64)
+    taken = np.zeros(len(earliest), bool)
+    while len(detection):
+        earliest[target] = num_detections
+        np.minimum.at(earliest, target, detection)
+        is_choice = np.diff(detection, prepend=-1) > 0
+        settled = np.flatnonzero(is_choice & (earliest[target] == detection))
+        matched[detection[settled]] = target[settled]
+        taken[target[settled]] = True
+        waiting = np.flatnonzero((matched[detection] < 0) & ~taken[target])
+        detection, target = detection[waiting], target[waiting]
+    return matched
+
+
+def _spanning(
+    outer_xywh: Floats, outer_group: Ints, inner_xywh: Floats, inner_group: Ints
+) -> Iterator[tuple[Ints, Ints]]:
+    """Rows (outer, inner) of one group where the outer box spans the inner's middle column, a block at a time.
+
+    A box that covers half of another must do so.
+    """
+    if not len(outer_xywh):
+        return
+    # NumPy orders complex numbers by real and then imaginary part, which makes (group, x) one searchable key.
+    middles = inner_group + 1j * (inner_xywh[:, 0] + inner_xywh[:, 2] / 2)
+    order = np.argsort(middles)
+    left, width = outer_xywh[:, 0], outer_xywh[:, 2]
+    first, end = (middles[order].searchsorted(outer_group + 1j * x) for x in (left - _SLACK, left + width + _SLACK))
+    counts = np.maximum(end - first, 0)
+    blocks = np.flatnonzero(np.diff(counts.cumsum() // _PAIRS_AT_ONCE)) + 1
+    for rows in np.split(np.arange(len(counts)), blocks):
+        count = counts[rows]
+        positions = np.repeat(first[rows] - (count.cumsum() - count), count) + np.arange(count.sum())
+        yield np.repeat(rows, count), order[positions]
+
+
+def _intersection(a_xywh: Floats, b_xywh: Floats) -> Floats:
+    (ax, ay, aw, ah), (bx, by, bw, bh) = a_xywh.T, b_xywh.T
+    width = np.minimum(ax + aw, bx + bw) - np.maximum(ax, bx)
+    height = np.minimum(ay + ah, by + bh) - np.maximum(ay, by)
+    return np.maximum(width, 0) * np.maximum(height, 0)
+
+
+def _ratio(shared: Floats, whole: Floats) -> Floats:
+    return np.divide(shared, whole, out=np.zeros_like(shared), where=shared > 0)

@@ -1,0 +1,85 @@
+"""The result of scoring, as an object, as JSON and as a table."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from rich import box
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from fastuav.metrics.protocols import PROTOCOLS
+
+
+@dataclass(frozen=True, kw_only=True)
+class Figures:
+    """How well a set of objects was found. All but `objects` are fractions, and None where there are no objects."""
+
+    objects: int
+    ap: float | None
+    """Average precision, averaged over the IoU thresholds 0.50, 0.55, ..., 0.95."""
+    ap50: float | None
+    ap75: float | None
+    ar: float | None
+    """The recall of all detections under the cap, averaged over the same thresholds."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scores(Figures):
+    """The figures of a whole split, and the rules that they were made under."""
+
+    protocol: str
+    split: str
+    max_det: int
+    images: int
+    precision: float | None
+    """At IoU 0.5 and a score of `threshold` or more, as a plain mean over the classes; `recall` likewise."""
+    recall: float | None
+    f1: float | None
+    """The harmonic mean of `precision` and `recall`."""
+    threshold: float | None
+    """The score threshold that gives the best `f1`; None if no detection is right."""
+    ar_by_cap: dict[str, float | None]
+    """`ar` at each of the protocol's caps, such as {"1": ..., "10": ..., "100": ...}."""
+    per_class: dict[str, Figures]
+    per_size: dict[str, Figures]
+
+    def to_dict(self) -> dict[str, Any]:
+        """Every field, a subclass's too, as plain JSON values."""
+        return {"protocol": self.protocol, "split": self.split, "max_det": self.max_det} | asdict(self)
+
+
+def describe_rules(scores: Scores) -> str:
+    """The protocol, split and cap, which belong beside every score that is shown."""
+    unit = "image and class" if PROTOCOLS[scores.protocol].cap_per_class else "image"
+    return f"{scores.protocol} protocol, {scores.split} split, at most {scores.max_det} detections per {unit}"
+
+
+def report(scores: Scores) -> RenderableType:
+    """The scores as a table under the rules that made them."""
+    table = Table("", box=box.SIMPLE_HEAD)
+    table.columns[0].overflow = "fold"
+    for heading in ("objects", "AP", "AP50", "AP75", "AR"):
+        table.add_column(heading, justify="right", no_wrap=True)
+    _add_rows(table, {f"all ({scores.images:,} images)": scores}, style="bold")
+    _add_rows(table, scores.per_class)
+    _add_rows(table, {f"size: {name.replace('_', ' ')}": figures for name, figures in scores.per_size.items()})
+    recalls = ", ".join(f"AR{cap} {_fraction(ar)}" for cap, ar in scores.ar_by_cap.items())
+    best = (
+        f"Best F1 at IoU 0.5: {_fraction(scores.f1)} (precision {_fraction(scores.precision)}, "
+        f"recall {_fraction(scores.recall)}, score threshold {_fraction(scores.threshold)})"
+    )
+    return Group(Text(describe_rules(scores), style="bold"), table, Text(recalls), Text(best))
+
+
+def _add_rows(table: Table, rows: Mapping[str, Figures], style: str | None = None) -> None:
+    for name, row in rows.items():
+        table.add_row(
+            Text(name), f"{row.objects:,}", *map(_fraction, (row.ap, row.ap50, row.ap75, row.ar)), style=style
+        )
+    table.add_row()
+
+
+def _fraction(value: float | None) -> str:
+    return "-" if value is None else f"{value:.3f}"

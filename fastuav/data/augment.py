@@ -1,0 +1,176 @@
+"""Samples the augmentation of a batch, and moves its labels to match. `fastuav.ops.mosaic` moves the pixels.
+
+Four images meet at a random point of a canvas twice the output's size, or one lies letterboxed on it. The canvas is
+scaled about its centre, shifted, flipped and recoloured. Coordinates are continuous: pixel i spans i to i + 1.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from numbers import Real
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastuav.data.dataset import Sample
+from fastuav.errors import InputError
+from fastuav.ops.targets import IGNORED
+
+# An object that was scaled or cut stays a target only within these.
+SHORTEST_SIDE = 2.0
+LONGEST_ASPECT = 100.0
+LEAST_AREA_LEFT = 0.1
+
+# Which tiles lie left of, and above, the point where the four meet.
+_BEFORE_JUNCTION = np.array([[1, 1], [0, 1], [1, 0], [0, 0]])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Augmentation:
+    """How much training images vary. With every field at 0, an image is only letterboxed."""
+
+    mosaic: float = 1.0
+    """The chance that an image is joined with three others."""
+    scale: float = 0.5
+    """Images are scaled by a factor within this much of 1."""
+    translate: float = 0.1
+    """Images are shifted by up to this share of the training size, on each axis."""
+    hue: float = 0.015
+    """Hue is turned by up to this share of the colour wheel."""
+    saturation: float = 0.7
+    """Saturation is multiplied by a factor within this much of 1."""
+    value: float = 0.4
+    """Brightness is multiplied by a factor within this much of 1."""
+    flip: float = 0.5
+    """The chance that left and right are swapped."""
+    flip_vertical: float = 0.0
+    """The chance that top and bottom are swapped."""
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            given = getattr(self, field.name)
+            most = 0.99 if field.name == "scale" else 1  # a scale of 1 could shrink an image to nothing
+            if not isinstance(given, Real) or not 0 <= float(given) <= most:
+                raise InputError(f"{field.name} must be a number from 0 to {most}; got {given!r}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """Everything random about B output images of four tiles each. Pairs are (x, y)."""
+
+    size: int
+    """The output's side in pixels."""
+    sample_ids: NDArray[np.int64]
+    """(B, 4) the image of each tile."""
+    origins: NDArray[np.int64]
+    """(B, 4, 2) where its top left corner lies on the canvas."""
+    shown_xyxy: NDArray[np.int64]
+    """(B, 4, 4) the part of the canvas where the output shows it; all zeros if there is none."""
+    zooms: NDArray[np.float64]
+    """(B, 2) output = zoom * canvas + shift. A flip is a negative zoom."""
+    shifts: NDArray[np.float64]
+    """(B, 2) in output pixels."""
+    colours: NDArray[np.float64]
+    """(B, 3) the turn of hue, and the factors of saturation and value."""
+
+    @property
+    def shown(self) -> NDArray[np.bool_]:
+        """(B, 4) which tiles reach the output."""
+        return self.shown_xyxy[..., 2] > 0
+
+    @property
+    def crops_xyxy(self) -> NDArray[np.int64]:
+        """(B, 4, 4) `shown_xyxy` in pixels of each tile's own image."""
+        return (self.shown_xyxy - np.tile(self.origins, 2)) * self.shown[..., None]
+
+    @property
+    def warps(self) -> NDArray[np.float32]:
+        """(B, 7) as `fastuav.ops.mosaic.mosaic` takes them: the inverse map between pixel indices, then the colours."""
+        starts = (0.5 - self.shifts) / self.zooms - 0.5
+        return np.concatenate([1 / self.zooms, starts, self.colours], axis=1, dtype=np.float32)
+
+
+def sample_plan(
+    augmentation: Augmentation,
+    first_ids: NDArray[np.int64],
+    sizes: NDArray[np.int64],
+    size: int,
+    rng: np.random.Generator,
+) -> Plan:
+    """Plan one output for each of `first_ids` (B,). `sizes` (N, 2) has each image's width and height, up to `size`."""
+    count = len(first_ids)
+    sample_ids = np.column_stack([first_ids, rng.integers(len(sizes), size=(count, 3))])
+    joined = rng.random((count, 1)) < augmentation.mosaic
+    junctions = rng.integers(size // 2, size + size // 2, size=(count, 1, 2), endpoint=True)
+    scales = 1 + augmentation.scale * rng.uniform(-1, 1, (count, 1))
+    offsets = size * augmentation.translate * rng.uniform(-1, 1, (count, 2))
+    flipped = rng.random((count, 2)) < (augmentation.flip, augmentation.flip_vertical)
+    colours = (0, 1, 1) + rng.uniform(-1, 1, (count, 3)) * (
+        augmentation.hue,
+        augmentation.saturation,
+        augmentation.value,
+    )
+
+    extents = sizes[sample_ids]
+    extents[:, 1:] *= joined[..., None]
+    origins = np.where(joined[..., None], junctions - extents * _BEFORE_JUNCTION, (size - extents) // 2)
+    zooms = np.where(flipped, -scales, scales)
+    shifts = size / 2 + offsets - zooms * np.where(joined, size, size / 2)
+
+    # What the output sees of the canvas, and one pixel more for the interpolation.
+    middles, reach = (size / 2 - shifts) / zooms, size / 2 / scales + 1
+    low = np.maximum(origins, np.floor(middles - reach).clip(min=0).astype(np.int64)[:, None])
+    high = np.minimum(origins + extents, np.ceil(middles + reach).clip(max=2 * size).astype(np.int64)[:, None])
+    shown_xyxy = np.concatenate([low, high], axis=2) * (low < high).all(axis=2, keepdims=True)
+    return Plan(
+        size=size,
+        sample_ids=sample_ids,
+        origins=origins,
+        shown_xyxy=shown_xyxy,
+        zooms=zooms,
+        shifts=shifts,
+        colours=colours,
+    )
+
+
+class Labels:
+    """The objects and ignored regions of a whole set in one table, so that a batch's are moved in a few array ops."""
+
+    def __init__(self, samples: Sequence[Sample], sizes: NDArray[np.int64]) -> None:
+        """`sizes` (N, 2) has the width and height that each image is resized to."""
+        self.counts = np.array([len(sample.boxes_xyxy) + len(sample.ignored_xyxy) for sample in samples])
+        """(N,) the rows of each image."""
+        self._starts = self.counts.cumsum() - self.counts
+        self._class_ids = np.concatenate(
+            [ids for sample in samples for ids in (sample.class_ids, np.full(len(sample.ignored_xyxy), IGNORED))]
+        )
+        boxes = np.concatenate([boxes for sample in samples for boxes in (sample.boxes_xyxy, sample.ignored_xyxy)])
+        factors = (sizes / [(sample.width, sample.height) for sample in samples]).repeat(self.counts, axis=0)
+        corners = (boxes.reshape(-1, 2, 2) * factors[:, None]).clip(0, sizes.repeat(self.counts, axis=0)[:, None])
+        # (corner, axis, row): NumPy is several times faster with the long axis last.
+        self._corners = np.ascontiguousarray(corners.transpose(1, 2, 0))
+
+    def transform(self, plan: Plan) -> tuple[NDArray[np.float64], NDArray[np.int64], NDArray[np.int64]]:
+        """The boxes (M, 4) that the plan's outputs show, in their pixels, with class ids (M,) and image ids (M,)."""
+        image_ids, tile_ids = plan.shown.nonzero()
+        sample_ids = plan.sample_ids[image_ids, tile_ids]
+        counts = self.counts[sample_ids]
+        rows = np.arange(counts.sum()) + (self._starts[sample_ids] - counts.cumsum() + counts).repeat(counts)
+
+        def for_each_row(of_tiles: NDArray) -> NDArray:
+            return of_tiles.T.repeat(counts, axis=-1)
+
+        zooms, shifts = for_each_row(plan.zooms[image_ids]), for_each_row(plan.shifts[image_ids])
+        shown_low, shown_high = for_each_row(plan.shown_xyxy[image_ids, tile_ids]).reshape(2, 2, -1)
+        on_canvas = self._corners.take(rows, axis=2) + for_each_row(plan.origins[image_ids, tile_ids])
+        ends = (on_canvas.clip(shown_low, shown_high) * zooms + shifts).clip(0, plan.size)
+        low, high = np.minimum(*ends), np.maximum(*ends)
+
+        width, height = high - low
+        whole_width, whole_height = (on_canvas[1] - on_canvas[0]) * abs(zooms)
+        shorter, longer = np.minimum(width, height), np.maximum(width, height)
+        area, whole_area = width * height, whole_width * whole_height
+        usable = (shorter > SHORTEST_SIDE) & (longer < LONGEST_ASPECT * shorter) & (area > LEAST_AREA_LEFT * whole_area)
+        untouched = (abs(zooms[0]) == 1) & (area > (1 - 1e-6) * whole_area)
+        class_ids = self._class_ids[rows]
+        (kept,) = ((shorter > 0) & (usable | untouched | (class_ids == IGNORED))).nonzero()
+        return np.concatenate([low, high]).take(kept, axis=1).T, class_ids[kept], image_ids.repeat(counts)[kept]

@@ -66,6 +66,8 @@ class Dataset:
     dropped: tuple[Dropped, ...] = ()
     split_category_ids: Mapping[str, tuple[int | str, ...]] = field(default_factory=dict)
     """Takes the place of `category_ids` for a split whose label file numbers the classes in another way."""
+    unscored_category_ids: tuple[int | str, ...] = ()
+    """Ids in the label files that are no class, such as DontCare's. Other tools' predictions may hold them."""
 
     def split(self, name: str) -> Sequence[Sample]:
         if name not in self.splits:

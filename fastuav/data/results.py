@@ -1,10 +1,9 @@
 """Any tool's predictions in, and ours out, as VisDrone result files or a COCO results JSON."""
 
 import json
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from pathlib import Path, PureWindowsPath
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,15 +11,19 @@ from numpy.typing import NDArray
 
 from fastuav.console import notice
 from fastuav.data.dataset import Dataset, Sample
+from fastuav.data.folders import walk
+from fastuav.data.formats.layout import label_names
+from fastuav.data.formats.text import Rows, read_bytes
 from fastuav.data.result_checks import check_box_form, check_numbering
 from fastuav.detections import Detections
 from fastuav.errors import InputError
 
 UNSCORED = -1
-"""The class id of VisDrone's categories 0 and 11, which are never scored but use up rows of its cap."""
+"""The class id of a category that is no class, such as VisDrone's 0 and 11. It only uses up rows of VisDrone's cap."""
 
-MAX_FILE_BYTES = 4 << 30
+MAX_JSON_BYTES = 4_000_000_000
 
+_VISDRONE_UNSCORED = (0, 11)
 _VISDRONE_ROW = "left,top,width,height,score,category,-1,-1"
 _COCO_RECORD = '{"image_id": ..., "category_id": ..., "bbox": [left, top, width, height], "score": ...}'
 
@@ -56,7 +59,7 @@ def _by_falling_score(
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class _Rows:
+class _Stated:
     """Detections as the files state them."""
 
     image: NDArray[np.int64]
@@ -64,15 +67,15 @@ class _Rows:
     xywh: NDArray[np.float64]
     scores: NDArray[np.float64]
     categories: list[str]
-    place: Callable[[int], str]
-    """Where a row is, for messages."""
+    require: Callable[[NDArray[np.bool_], str], None]
+    """Raises InputError with the text, and the file and place of the first row that is not valid."""
 
 
 def read_results(path: str | Path, dataset: Dataset, samples: Sequence[Sample]) -> list[Detections]:
     """Read a folder of VisDrone result files or a COCO results JSON: one `Detections` a sample, in file order."""
-    path = Path(path)
+    path, dataset = Path(path).expanduser(), _numbered_for(dataset, samples)
     rows = _read_folder(path, samples) if path.is_dir() else _read_json(path, dataset, samples)
-    _check_numbers(rows)
+    rows.require((rows.xywh[:, 2:] >= 0).all(axis=1), "a size is negative; write left, top, width, height in pixels")
     class_ids = _class_ids(rows, dataset)
     xyxy = np.hstack([rows.xywh[:, :2], rows.xywh[:, :2] + rows.xywh[:, 2:]])
     order = np.argsort(rows.image, kind="stable")
@@ -90,84 +93,71 @@ def read_results(path: str | Path, dataset: Dataset, samples: Sequence[Sample]) 
     return results
 
 
-def _read_folder(folder: Path, samples: Sequence[Sample]) -> _Rows:
-    files = [file for file in sorted(folder.iterdir()) if file.suffix.lower() == ".txt"]
-    by_stem = _index([sample.path.stem] for sample in samples)
-    files = [f for f in files if f.stem in by_stem or not (f.name.startswith(".") or f.name == "classes.txt")]
+def _read_folder(folder: Path, samples: Sequence[Sample]) -> _Stated:
+    files = [folder / name for name in label_names(walk(folder, 0)[folder], ".txt")]
     if not files:
         raise InputError(f"{folder} holds no .txt files; give a folder of VisDrone result files, or a COCO JSON file")
-    images, numbers, categories, lines = [], [], [], []
-    for file in files:
-        image = _only(by_stem[file.stem], file.stem, str(file), samples)
-        for line, text in enumerate(_read_text(file).splitlines(), 1):
-            separator = ";" if ";" in text else "," if "," in text else None
-            if not (content := text.rstrip(",; \t")):
-                continue
-            try:
-                row = [float(cell) for cell in content.split(separator)]
-            except ValueError:
-                row = []
-            if len(row) not in (6, 8):
-                raise InputError(f"{file}, line {line}: expected the numbers {_VISDRONE_ROW}; got {text[:100]!r}")
-            images.append(image)
-            numbers.append(row[:5])
-            categories.append(_key(row[5]))
-            lines.append((file, line))
-    return _rows(images, numbers, categories, lambda row: "{}, line {}".format(*lines[row]))
+    by_stem = _index([sample.path.stem] for sample in samples)
+    images = np.array([_only(by_stem, file.stem, str(file), samples) for file in files])
+    rows = Rows([str(file) for file in files], 8, _without_last_columns)
+    return _Stated(
+        image=images[rows.file_index],
+        xywh=rows.values[:, :4],
+        scores=rows.values[:, 4],
+        categories=[_key(category) for category in rows.values[:, 5].tolist()],
+        require=lambda valid, fault: rows.require(valid, lambda _: fault),
+    )
 
 
-def _read_json(path: Path, dataset: Dataset, samples: Sequence[Sample]) -> _Rows:
+def _without_last_columns(row: list[float]) -> list[float]:
+    if len(row) != 6:
+        raise ValueError(f"expected {_VISDRONE_ROW}, but found {len(row)} numbers; fix or remove the row")
+    return [*row, -1, -1]
+
+
+def _read_json(path: Path, dataset: Dataset, samples: Sequence[Sample]) -> _Stated:
     def place(row: int) -> str:
         return f"{path}, record {row + 1}"
 
+    def require(valid: NDArray[np.bool_], fault: str) -> None:
+        if not valid.all():
+            raise InputError(f"{place(int(valid.argmin()))}: {fault}")
+
+    data = read_bytes(path, MAX_JSON_BYTES)
     try:
-        records = json.loads(_read_text(path))
-    except (json.JSONDecodeError, RecursionError) as error:
+        records = json.loads(data)
+    except (ValueError, RecursionError) as error:
         raise InputError(
             f"{path} is not valid JSON ({error}); give a COCO results file, or a folder of VisDrone result files"
         ) from None
     if not isinstance(records, list):
-        raise InputError(f"{path} is not a COCO results file, which is a list of {_COCO_RECORD}")
+        raise InputError(f"{path} is not a COCO results file; give a list of {_COCO_RECORD}")
     ids, numbers, categories = [], [], []
     for row, record in enumerate(records):
         try:
-            left, top, width, height = record["bbox"] if isinstance(record["bbox"], list) else ()
+            left, top, width, height = record["bbox"] if isinstance(record["bbox"], list) else []
             numbers.append([float(value) for value in (left, top, width, height, record["score"])])
             ids.append(_key(record["image_id"]))
             categories.append(_key(record["category_id"]))
         except (KeyError, OverflowError, TypeError, ValueError):
             raise InputError(f"{place(row)}: expected {_COCO_RECORD}; got {json.dumps(record)[:200]}") from None
 
+    by_id = _index([] if sample.image_id is None else [_key(sample.image_id)] for sample in samples)
+    by_name = _index({sample.path.name} | _stem_ids(sample.path.stem) for sample in samples)
     names = [str(record.get("file_name", "")) for record in records]
     if _is_from_ultralytics(ids, names):
-        images = _find_images(names, [_by_stem(samples)], samples, place)
-        # It numbers classes from 1, whatever the labels do.
-        if "0" not in categories and list(dataset.category_ids) == list(range(len(dataset.classes))):
-            notice(f"{path} has Ultralytics' form, so its category 1 is read as the data set's 0, and so on")
-            from_zero = {str(index + 1): str(index) for index in range(len(dataset.classes))}
+        ids, index = [Path(name).stem for name in names], _index([sample.path.stem] for sample in samples)
+        known = {*dataset.category_ids, *dataset.unscored_category_ids}
+        if "0" not in categories and known == set(range(len(known))):
+            notice(f"{path} is in Ultralytics' form, which counts from 1: its category 1 is the data set's 0")
+            from_zero = {str(category + 1): str(category) for category in range(len(known))}
             categories = [from_zero.get(category, category) for category in categories]
-    else:
-        by_id = _index([] if sample.image_id is None else [_key(sample.image_id)] for sample in samples)
-        images = _find_images(ids, [by_id, _by_stem(samples)], samples, place)
-    return _rows(images, numbers, categories, place)
-
-
-def _read_text(file: Path) -> str:
-    try:
-        if file.stat().st_size > MAX_FILE_BYTES:
-            raise InputError(f"{file} is over the limit of {MAX_FILE_BYTES >> 30} GiB; keep fewer detections an image")
-        return file.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise InputError(f"cannot read {file}: {error.strerror}; check the path of the predictions") from None
-    except UnicodeDecodeError:
-        raise InputError(f"{file} is not UTF-8 text; save it as UTF-8") from None
-
-
-def _rows(images: list[int], numbers: list[list[float]], categories: list[str], place: Callable[[int], str]) -> _Rows:
+    else:  # one index for the whole file: to mix ids and names would swap images silently
+        index = max(by_id, by_name, key=lambda index: len(index.keys() & ids))
+    images = np.array([_only(index, key, place(row), samples) for row, key in enumerate(ids)], np.int64)
     table = np.array(numbers).reshape(-1, 5)
-    return _Rows(
-        image=np.array(images, np.int64), xywh=table[:, :4], scores=table[:, 4], categories=categories, place=place
-    )
+    require(np.isfinite(table).all(axis=1), "the box and the score must be finite; fix or remove the record")
+    return _Stated(image=images, xywh=table[:, :4], scores=table[:, 4], categories=categories, require=require)
 
 
 def _key(identifier: object) -> str:
@@ -182,31 +172,19 @@ def _stem_ids(stem: str) -> set[str]:
 
 def _is_from_ultralytics(ids: list[str], names: list[str]) -> bool:
     images = set(zip(ids, names, strict=True))
-    return bool(images) and all(name and key in _stem_ids(PureWindowsPath(name).stem) for key, name in images)
+    return bool(images) and all(name and key in _stem_ids(Path(name).stem) for key, name in images)
 
 
-def _index(keys_of_samples: Iterable[Iterable[str]]) -> defaultdict[str, list[int]]:
-    index = defaultdict(list)
+def _index(keys_of_samples: Iterable[Iterable[str]]) -> dict[str, list[int]]:
+    index: dict[str, list[int]] = {}
     for sample, keys in enumerate(keys_of_samples):
         for key in keys:
-            index[key].append(sample)
+            index.setdefault(key, []).append(sample)
     return index
 
 
-def _by_stem(samples: Sequence[Sample]) -> defaultdict[str, list[int]]:
-    return _index({sample.path.name} | _stem_ids(sample.path.stem) for sample in samples)
-
-
-def _find_images(
-    keys: list[str], indexes: list[defaultdict[str, list[int]]], samples: Sequence[Sample], place: Callable[[int], str]
-) -> list[int]:
-    """Look every key up in one index, the first that knows most: mixing ids and names would swap images silently."""
-    distinct = set(keys)
-    index = max(indexes, key=lambda index: len(distinct & index.keys()))
-    return [_only(index[key], key, place(row), samples) for row, key in enumerate(keys)]
-
-
-def _only(matches: list[int], key: str, place: str, samples: Sequence[Sample]) -> int:
+def _only(index: dict[str, list[int]], key: str, place: str, samples: Sequence[Sample]) -> int:
+    matches = index.get(key)
     if not matches:
         raise InputError(
             f"{place}: the split has no image {key!r}; check that the predictions are for this data set and split"
@@ -217,22 +195,21 @@ def _only(matches: list[int], key: str, place: str, samples: Sequence[Sample]) -
     return matches[0]
 
 
-def _check_numbers(rows: _Rows) -> None:
-    faults = {
-        "the box and the score must be finite numbers": ~np.isfinite(np.c_[rows.xywh, rows.scores]).all(axis=1),
-        "a box is left, top, width, height, and its size cannot be negative": (rows.xywh[:, 2:] < 0).any(axis=1),
-    }
-    for fault, wrong in faults.items():
-        if wrong.any():
-            row = int(wrong.argmax())
-            raise InputError(f"{rows.place(row)}: {fault}; got {rows.xywh[row].tolist()} with score {rows.scores[row]}")
+def _numbered_for(dataset: Dataset, samples: Sequence[Sample]) -> Dataset:
+    """The data set with the category ids of the split that the samples are from."""
+    paths = {sample.path for sample in samples}
+    for split, category_ids in dataset.split_category_ids.items():
+        if paths <= {sample.path for sample in dataset.splits.get(split, ())}:
+            return replace(dataset, category_ids=category_ids)
+    return dataset
 
 
-def _class_ids(rows: _Rows, dataset: Dataset) -> NDArray[np.int64]:
-    table = {"0": UNSCORED, "11": UNSCORED} if dataset.format == "visdrone" else {}
+def _class_ids(rows: _Stated, dataset: Dataset) -> NDArray[np.int64]:
+    unscored = _VISDRONE_UNSCORED if dataset.format == "visdrone" else dataset.unscored_category_ids
+    table = {_key(category): UNSCORED for category in unscored}
     table |= {_key(category): index for index, category in enumerate(dataset.category_ids)}
-    for row, category in enumerate(rows.categories):
-        if category not in table:
-            known = ", ".join(f"{i} ({name})" for i, name in zip(dataset.category_ids, dataset.classes, strict=True))
-            raise InputError(f"{rows.place(row)}: the data set has no category {category}; use its own ids: {known}")
+    valid = np.array([category in table for category in rows.categories], bool)
+    if not valid.all():
+        known = ", ".join(f"{i} ({name})" for i, name in zip(dataset.category_ids, dataset.classes, strict=True))
+        rows.require(valid, f"the data set has no category {rows.categories[valid.argmin()]}; use its ids: {known}")
     return np.array([table[category] for category in rows.categories], np.int64)

@@ -127,6 +127,7 @@ def assemble(
         splits={name: samples[name] for name in SPLITS if samples.get(name)},
         protocol=protocol,
         dropped=tuple(dropped),
+        unscored_category_ids=tuple(category_ids[index] for index in np.flatnonzero(renumber[:-1] == ANY_CLASS)),
         split_category_ids={
             name: tuple(ids[index] for index in kept) for name, ids in (split_category_ids or {}).items()
         },

@@ -33,6 +33,16 @@ def walk(root: Path, depth: int | None = None) -> dict[Path, list[str]]:
     return listing
 
 
+def files_in(folder: Path) -> list[str]:
+    """The sorted file names of a folder, which need not exist."""
+    return _entries(folder)[0] if folder.is_dir() else []
+
+
+def folders_in(folder: Path) -> list[Path]:
+    """The sorted subfolders of a folder, which need not exist."""
+    return [folder / name for name in _entries(folder)[1]] if folder.is_dir() else []
+
+
 def _entries(folder: Path) -> tuple[list[str], list[str]]:
     files: list[str] = []
     folders: list[str] = []

@@ -5,27 +5,57 @@ import os
 import re
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from fastuav.console import notice
 from fastuav.data.dataset import Dataset, Sample
 from fastuav.data.folders import walk
-from fastuav.data.formats import visdrone
+from fastuav.data.formats import coco, data_yaml, visdrone, voc, yolo
 from fastuav.errors import InputError
 
 HELD_OUT_SHARE = 0.2
 MAX_HELD_OUT = 2000
 
+# Where a folder holds several, the first wins: the others are usually converted from it, and have lost something.
+_FORMATS = {"VisDrone": visdrone, "data.yaml": data_yaml, "COCO": coco, "Pascal VOC": voc, "YOLO": yolo}
+_DEPTH = 4
+_ARCHIVES = (".zip", ".tar", ".gz", ".tgz", ".7z", ".rar")
+_EXPECTED = (
+    "the folder that holds both the images and the labels (VisDrone, COCO JSON, YOLO or Pascal VOC), a COCO .json"
+    " file or a data.yaml"
+)
 # Images that are near copies of each other: frames of a VisDrone sequence, and Roboflow's variations of one image.
 _FAMILY = re.compile(r"\d{7}(?=_\d{5}_d_\d{7})|.+(?=\.rf\.[0-9a-f]+$)")
 
 
 def load_dataset(path: str | Path) -> Dataset:
-    root = Path(os.path.abspath(Path(path).expanduser()))
-    listing = walk(root, 4)
-    if found := visdrone.find(listing):
-        return visdrone.read(root, found, listing)
-    raise InputError(f"{root} holds no labels")
+    """Recognise the data set in a folder, a COCO JSON file or a data.yaml, and read it in place."""
+    path = Path(os.path.normpath(Path(path).expanduser().absolute()))
+    if path.is_dir():
+        return _load_folder(path)
+    if not path.is_file():
+        raise InputError(f"{path}: no such file or folder; name {_EXPECTED}")
+    if path.suffix.lower() == ".json":
+        return replace(coco.read(path.parent, [path]), path=path)
+    if path.suffix.lower() in data_yaml.SUFFIXES:
+        return replace(data_yaml.read(path.parent, [path]), path=path)
+    cure = "unpack it and name the folder" if path.suffix.lower() in _ARCHIVES else f"name {_EXPECTED}"
+    raise InputError(f"{path} is not a data set; {cure}")
+
+
+def _load_folder(root: Path) -> Dataset:
+    listing = walk(root, _DEPTH)
+    found = [(name, format, paths) for name, format in _FORMATS.items() if (paths := format.find(listing))]
+    if not found:
+        raise InputError(f"{root} holds no labels in a known format; name {_EXPECTED}")
+    (name, format, paths), *others = found
+    for other, _, other_paths in others:
+        if (name, other) != ("data.yaml", "YOLO"):
+            notice(f"Reading the {name} labels in {paths[0]}, and passing over the {other} ones in {other_paths[0]}")
+    if format is yolo:
+        return yolo.read(root, paths, data_yaml.classes_above(root))
+    return format.read(root, paths)
 
 
 def training_splits(dataset: Dataset, validate: bool) -> tuple[Sequence[Sample], Sequence[Sample]]:
@@ -91,7 +121,7 @@ def _hold_out(dataset: Dataset) -> tuple[list[Sample], list[Sample]]:
     for keys in (families, stems, [str(index) for index in range(len(samples))]):
         chosen, count = set(), 0
         for key, size in sorted(Counter(keys).items(), key=lambda item: hashlib.sha256(os.fsencode(item[0])).digest()):
-            if count < target and count + size <= 1.5 * target:
+            if count < target and count + size <= 1.25 * target:
                 chosen.add(key)
                 count += size
         if 2 * count >= target:

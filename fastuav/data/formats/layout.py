@@ -1,17 +1,20 @@
 """What the formats share in how they lay out files: the names of splits, and labels paired with images by name."""
 
+import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from unicodedata import normalize
 
-from fastuav.data.folders import IMAGE_SUFFIXES
+from fastuav.data.folders import IMAGE_SUFFIXES, files_in, folders_in
+from fastuav.data.formats.text import read_text
 from fastuav.errors import InputError
 
 Listing = Mapping[Path, Sequence[str]]
 """The file names in each folder."""
 
 SPLITS = ("train", "val", "test")
+LABEL_FOLDERS = ("annotations", "labels")
 CLASS_FILES = ("classes.txt", "obj.names", "classes.names", "_darknet.labels", "labels.txt", "predefined_classes.txt")
 
 _SPLIT_WORDS = {
@@ -20,7 +23,8 @@ _SPLIT_WORDS = {
     **dict.fromkeys(("test", "testing", "testset", "testdev"), "test"),
     "trainval": "trainval",
 }
-_NOT_LABELS = re.compile(r"(readme|licen[cs]e|notes?|requirements)\b|(train|val|valid|test|trainval)\.txt$", re.I)
+_ENDS_IN_SPLIT = re.compile(rf"({'|'.join(_SPLIT_WORDS)})([\W_]*(dev|set|data|labels|annotations|\d+))*\W*$", re.I)
+_NOT_LABELS = re.compile(r"(readme(\.\w+)?|licen[cs]e|notes?|labelmap|train|val|valid|test|trainval)\.txt$", re.I)
 
 
 def split_in(name: str) -> str | None:
@@ -38,16 +42,16 @@ def split_of(path: Path, root: Path) -> str | None:
 
 
 def lone_split(path: Path, root: Path) -> str:
-    """The name of a data set's only split, which the data set's own folder may give."""
-    folders = (root, root.parent) if root.name.lower() in ("annotations", "labels", "images") else (root,)
-    inward = [*reversed(path.relative_to(root).parts), *(folder.name for folder in folders)]
-    split = next(filter(None, map(split_in, inward)), "train")
+    """The name of a data set's only split. A folder gives it at the end of its name: DET-val, but not test_flights."""
+    folders = [*up_to(path, root), *([root.parent] if root.name.lower() in LABEL_FOLDERS else [])]
+    names = [folder.name for folder in folders if folder.is_file() or _ENDS_IN_SPLIT.search(folder.name)]
+    split = next(filter(None, map(split_in, names)), "train")
     return "train" if split == "trainval" else split
 
 
 def assign_splits(paths: Sequence[Path], root: Path) -> dict[str, list[Path]]:
     """Sort label files or folders into splits. Where some name their split, all must."""
-    shared = Path(*_shared_parts(paths))  # what every path has in common tells no split from another
+    shared = Path(os.path.commonpath(paths))  # what every path has in common tells no split from another
     named = {path: split_of(path, shared) for path in paths}
     if not any(named.values()):
         return {lone_split(shared, root): list(paths)}
@@ -62,15 +66,6 @@ def assign_splits(paths: Sequence[Path], root: Path) -> dict[str, list[Path]]:
     if "train" in splits:
         splits.pop("trainval", None)
     return splits
-
-
-def _shared_parts(paths: Sequence[Path]) -> list[str]:
-    parts = []
-    for names in zip(*(path.parts for path in paths), strict=False):
-        if len(set(names)) > 1:
-            break
-        parts.append(names[0])
-    return parts
 
 
 def only(paths: Sequence[Path], split: str) -> Path:
@@ -106,7 +101,44 @@ def by_stem(folder: Path, names: Iterable[str]) -> dict[str, str]:
     return found
 
 
-def subfolder(listing: Listing, parent: Path, *names: str) -> Path | None:
-    """The first of these folders that `parent` has, spelled in lower, title or upper case."""
-    spellings = (spelling for name in names for spelling in (name, name.lower(), name.title(), name.upper()))
-    return next((parent / spelling for spelling in spellings if parent / spelling in listing), None)
+def subfolder(parent: Path, *names: str) -> Path | None:
+    """The first of these lower-case names that `parent` has as a folder, in any case."""
+    folders = {folder.name.lower(): folder for folder in folders_in(parent)}
+    return next((folders[name] for name in names if name in folders), None)
+
+
+def mirror(folder: Path, old: Sequence[str], new: Sequence[str]) -> Path | None:
+    """The same place under the sibling `new` of the nearest folder called `old`."""
+    for parent in (folder, *folder.parents):
+        if parent.name.lower() in old:
+            return (subfolder(parent.parent, *new) or parent.with_name(new[0])) / folder.relative_to(parent)
+    return None
+
+
+def path_parts(written: str) -> list[str]:
+    """The parts of a path in a label file, which may come from any operating system."""
+    return written.strip().replace("\\", "/").split("/")
+
+
+def class_file(folders: Iterable[Path]) -> Path | None:
+    """The first list of class names in these folders."""
+    for folder in folders:
+        names = {name.lower(): name for name in files_in(folder)}
+        if found := next((names[name] for name in CLASS_FILES if name in names), None):
+            return folder / found
+    return None
+
+
+def read_class_file(path: Path) -> list[str]:
+    names = [line.strip() for line in read_text(path).rstrip().splitlines()]
+    if "" in names:
+        raise InputError(
+            f"{path}, line {names.index('') + 1}: a class's number is its line's, so an empty line is ambiguous;"
+            " remove it, or name the class"
+        )
+    return names
+
+
+def up_to(folder: Path, root: Path) -> list[Path]:
+    """A folder and its parents as far as `root`."""
+    return [folder, *(parent for parent in folder.parents if parent.is_relative_to(root))]

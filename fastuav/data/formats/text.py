@@ -29,6 +29,15 @@ def read_bytes(path: str | Path, limit: int = MAX_LABEL_BYTES) -> bytes:
         raise InputError(f"{path}: {error.strerror}; check the path and its permissions") from None
 
 
+def read_start(path: Path) -> bytes:
+    """Enough of a file to recognise it by its ASCII words, in UTF-16 as well."""
+    try:
+        with path.open("rb") as file:
+            return file.read(65536).replace(b"\0", b"").strip(b"\xef\xbb\xbf\xff\xfe \t\r\n")
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}; check the path and its permissions") from None
+
+
 def read_text(path: str | Path) -> str:
     data = read_bytes(path)
     try:

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from fastuav.data.dataset import Dataset
+from fastuav.data.folders import files_in
 from fastuav.data.formats.assemble import LabelledImage, Labels, assemble, measure
 from fastuav.data.formats.layout import Listing, assign_splits, by_stem, image_names, label_names, only, subfolder
 from fastuav.data.formats.text import Rows, numbered_lines, split_fields
@@ -19,8 +20,8 @@ def find(listing: Listing) -> list[Path]:
     return [folder for folder, names in listing.items() if _holds_labels(folder, label_names(names, ".txt"))]
 
 
-def read(root: Path, folders: list[Path], listing: Listing) -> Dataset:
-    splits = {name: _read_split(only(found, name), listing) for name, found in assign_splits(folders, root).items()}
+def read(root: Path, folders: list[Path]) -> Dataset:
+    splits = {name: _read_split(only(found, name)) for name, found in assign_splits(folders, root).items()}
     return assemble(root, "visdrone", CLASSES, range(1, len(CLASSES) + 1), splits, protocol="visdrone")
 
 
@@ -32,10 +33,10 @@ def _holds_labels(folder: Path, names: list[str]) -> bool:
     return not (len(fields) % 2 and all(field.startswith(("0.", "1.", ".")) for field in fields[3:5]))
 
 
-def _read_split(folder: Path, listing: Listing) -> Labels:
-    image_folder = subfolder(listing, folder.parent, "images") or folder.parent
-    pictures = by_stem(image_folder, image_names(listing.get(image_folder, ())))
-    annotations = by_stem(folder, label_names(listing[folder], ".txt"))
+def _read_split(folder: Path) -> Labels:
+    image_folder = subfolder(folder.parent, "images") or folder.parent
+    pictures = by_stem(image_folder, image_names(files_in(image_folder)))
+    annotations = by_stem(folder, label_names(files_in(folder), ".txt"))
     stems = [stem for stem in annotations if stem in pictures or not pictures]
     files = [f"{folder}{os.sep}{annotations[stem]}" for stem in stems]
 

@@ -23,7 +23,7 @@ from fastuav.data.feeds import Feed, Order, PaintedFeed, ResidentFeed, StreamedF
 from fastuav.data.images import scaled_size
 from fastuav.data.upload import Uploader
 from fastuav.errors import InputError
-from fastuav.ops.dispatch import kernels_run_on
+from fastuav.ops.dispatch import kernels_run_on, use_backend
 from fastuav.ops.mosaic import mosaic, normalise
 from fastuav.ops.targets import PADDING, Targets
 
@@ -143,7 +143,8 @@ class TrainLoader:
         """The batch's images: (B, 3, S, S) RGB from 0 to 1, channels-last. A CUDA graph can capture this."""
         if self._feed.pool is None:
             return normalise(batch.pixels, dtype)
-        return mosaic(self._feed.pool, batch.tiles, batch.warps, self._imgsz, dtype)
+        with use_backend("triton"):
+            return mosaic(self._feed.pool, batch.tiles, batch.warps, self._imgsz, dtype)
 
     def _generator(self, *key: int) -> np.random.Generator:
         return np.random.default_rng(np.random.SeedSequence(self._seed % 2**64, spawn_key=key))

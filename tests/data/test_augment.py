@@ -1,0 +1,161 @@
+import random
+from dataclasses import fields
+from pathlib import Path
+
+import cv2
+import numpy as np
+import pytest
+
+from fastuav.data.augment import Augmentation, Labels, Plan, sample_plan
+from fastuav.data.dataset import ANY_CLASS, Sample
+from fastuav.errors import InputError
+from fastuav.ops.targets import IGNORED
+
+NAMES = [field.name for field in fields(Augmentation)]
+NONE = dict.fromkeys(NAMES, 0.0)
+
+
+def sample(boxes, ignored=(), width=100, height=100):
+    return Sample(
+        path=Path("unread.png"),
+        width=width,
+        height=height,
+        boxes_xyxy=np.array(boxes, float).reshape(-1, 4),
+        class_ids=np.arange(len(boxes)),
+        ignored_xyxy=np.array(ignored, float).reshape(-1, 4),
+        ignored_class_ids=np.resize([2, ANY_CLASS], len(ignored)),
+    )
+
+
+def moved(sample, zoom, shift):
+    """The boxes and classes of one 100 x 100 image under output = zoom * input + shift."""
+    plan = Plan(
+        size=100,
+        sample_ids=np.zeros((1, 4), int),
+        origins=np.zeros((1, 4, 2), int),
+        shown_xyxy=np.array([[[0, 0, 100, 100]] + [[0] * 4] * 3]),
+        zooms=np.broadcast_to(zoom, (1, 2)).astype(float),
+        shifts=np.broadcast_to(shift, (1, 2)).astype(float),
+        colours=np.array([[0.0, 1, 1]]),
+    )
+    boxes, class_ids, _ = Labels([sample], np.array([[100, 100]])).transform(plan)
+    return boxes.tolist(), class_ids.tolist()
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("given", [-0.1, 1.5, float("nan"), "0.5", None])
+def test_a_wrong_setting_is_named(name, given):
+    with pytest.raises(InputError, match=f"^{name} must be a number from 0 to"):
+        Augmentation(**{name: given})
+
+
+def test_a_scale_that_could_reach_zero_is_refused():
+    with pytest.raises(InputError, match="scale"):
+        Augmentation(scale=1)
+
+
+def test_a_box_is_resized_flipped_scaled_and_clipped():
+    big = sample([[20, 40, 60, 120]], width=200, height=200)
+    assert moved(big, (-2, 2), (100, -50)) == ([[40, 0, 80, 70]], [0])
+
+
+def test_objects_too_small_thin_or_cut_are_dropped():
+    boxes = [[50, 50, 51, 60], [50, 50, 51.5, 60], [0, 0, 31, 40], [0, 0, 34, 40], [0, 0, 20, 20]]
+    assert moved(sample(boxes), 2, (-48, -50)) == ([[52, 50, 55, 70], [0, 0, 20, 30]], [1, 3])
+
+
+def test_needles_are_dropped():
+    augmentation = Augmentation(**NONE | {"scale": 0.01})
+    sizes = np.array([[640, 640]])
+    plan = sample_plan(augmentation, np.zeros(1, int), sizes, 640, np.random.default_rng(0))
+    needles = sample([[10, 10, 330, 13], [10, 10, 290, 13]], width=640, height=640)
+    assert Labels([needles], sizes).transform(plan)[1].tolist() == [1]
+
+
+def test_tiny_objects_stay_unless_scaled_or_cut():
+    tiny = sample([[0, 0, 1, 2], [50, 50, 50.3, 50.1], [99, 98, 100, 100], [90, 90, 101, 91]])
+    assert moved(tiny, 1, 0)[1] == [0, 1, 2, 3]
+    assert moved(tiny, -1, 100)[1] == [0, 1, 2, 3]
+    assert moved(tiny, 1, (0.5, 0))[1] == [0, 1]
+    assert moved(tiny, 0.99, 0)[1] == []
+
+
+def test_ignored_and_crowd_regions_follow_and_stay_while_any_of_them_shows():
+    regions = sample([], ignored=[[0, 0, 25.5, 90], [30, 30, 40, 40], [0, 0, 25, 25]])
+    assert moved(regions, 2, -50) == ([[0, 0, 1, 100], [10, 10, 30, 30]], [IGNORED, IGNORED])
+
+
+def test_plans_span_the_stated_ranges():
+    augmentation = Augmentation(mosaic=0.7, flip=0.4, flip_vertical=0.1)
+    plan = sample_plan(augmentation, np.zeros(4000, int), np.array([[640, 360]] * 9), 640, np.random.default_rng(0))
+    joined = (plan.origins[:, 3] - plan.origins[:, 0] == (640, 360)).all(axis=1)
+    centres = plan.zooms * np.where(joined, 640, 320)[:, None] + plan.shifts
+    assert joined.mean() == pytest.approx(0.7, abs=0.03)
+    assert (plan.zooms < 0).mean(axis=0) == pytest.approx([0.4, 0.1], abs=0.03)
+    assert not plan.shown[~joined, 1:].any()
+    assert set(plan.sample_ids[:, 1:].ravel()) == set(range(9))
+    for values, low, high in [
+        (plan.origins[joined, 3], 320, 960),
+        (abs(plan.zooms), 0.5, 1.5),
+        (centres, 256, 384),
+        (plan.colours[:, 0], -0.015, 0.015),
+        (plan.colours[:, 1], 0.3, 1.7),
+        (plan.colours[:, 2], 0.6, 1.4),
+    ]:
+        quartiles = np.quantile(values, [0, 0.25, 0.5, 0.75, 1])
+        assert quartiles == pytest.approx(np.linspace(low, high, 5), abs=0.03 * (high - low))
+
+
+@pytest.mark.parametrize("size", [17, 32])
+def test_a_tile_is_cropped_to_no_less_than_the_warp_reads(size):
+    rng = np.random.default_rng(size)
+    sizes = rng.integers(1, size, (20, 2), endpoint=True)
+    augmentation = Augmentation(scale=0.9, translate=0.6, flip_vertical=0.5)
+    plan = sample_plan(augmentation, rng.integers(20, size=500), sizes, size, rng)
+    ends = plan.warps[:, 2:4, None] + plan.warps[:, :2, None] * [0, size - 1]
+    low = np.maximum(np.floor(ends.min(axis=2)).clip(0)[:, None], plan.origins)
+    high = np.minimum(np.floor(ends.max(axis=2) + 2).clip(0, 2 * size)[:, None], plan.origins + sizes[plan.sample_ids])
+    read = (low < high).all(axis=2)
+    assert read.sum() > 500
+    assert (plan.shown_xyxy[read][:, :2] <= low[read]).all()
+    assert (plan.shown_xyxy[read][:, 2:] >= high[read]).all()
+    assert (plan.crops_xyxy >= 0).all()
+    assert (plan.crops_xyxy[..., 2:] <= sizes[plan.sample_ids]).all()
+
+
+def test_the_pixels_warp_is_the_inverse_of_the_labels():
+    augmentation = Augmentation(mosaic=0.5, flip_vertical=0.5)
+    plan = sample_plan(augmentation, np.zeros(50, int), np.array([[640, 360]]), 640, np.random.default_rng(0))
+    for pixel in (0, 639):
+        on_canvas = plan.warps[:, 2:4] + plan.warps[:, :2] * pixel + 0.5
+        assert plan.zooms * on_canvas + plan.shifts == pytest.approx(pixel + 0.5, abs=1e-3)
+
+
+def test_objects_are_as_many_and_as_large_as_in_ultralytics(tmp_path):
+    pytest.importorskip("ultralytics")
+    from ultralytics.cfg import get_cfg
+    from ultralytics.data import YOLODataset
+
+    rng, samples = np.random.default_rng(0), []
+    for folder in ("images", "labels"):
+        (tmp_path / folder).mkdir()
+    for index in range(8):
+        corners, sides = rng.uniform(0, (80, 38), (30, 2)), rng.uniform(1, 4, (30, 2)) ** 2
+        samples.append(sample(np.hstack([corners, corners + sides]), width=96, height=54))
+        cv2.imwrite(str(tmp_path / f"images/{index}.png"), np.zeros((54, 96, 3), np.uint8))
+        rows = np.hstack([np.zeros((30, 1)), (corners + sides / 2) / (96, 54), sides / (96, 54)])
+        np.savetxt(tmp_path / f"labels/{index}.txt", rows)
+    random.seed(0)
+    data = {"names": {0: "thing"}, "channels": 3}
+    oracle = YOLODataset(img_path=str(tmp_path / "images"), imgsz=96, augment=True, hyp=get_cfg(), data=data)
+    theirs = [oracle[index % 8]["bboxes"][:, 2:].numpy() * 96 for index in range(1000)]
+
+    sizes = np.array([[96, 54]] * 8)
+    plan = sample_plan(Augmentation(), np.arange(4000) % 8, sizes, 96, rng)
+    boxes, _, image_ids = Labels(samples, sizes).transform(plan)
+    # A thousand draws put each of these quantiles within about 2% of its true value.
+    for ours, expected in [
+        (np.bincount(image_ids), [len(sides) for sides in theirs]),
+        (boxes[:, 2:] - boxes[:, :2], np.concatenate(theirs)),
+    ]:
+        assert np.quantile(ours, [0.25, 0.5, 0.75]) == pytest.approx(np.quantile(expected, [0.25, 0.5, 0.75]), rel=0.06)

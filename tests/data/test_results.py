@@ -87,6 +87,7 @@ def test_result_files_are_read_in_file_order(text, read_files, capsys):
         ),
         ({"a.txt": "1 0.5 0.5 0.1 0.1 0.87"}, "line 1: the data set has no category 0.87"),
         ({"a.txt": CLEAN + "1,2,-3,4,0.5,1,-1,-1"}, "line 3: a size is negative"),
+        ({"a.txt": CLEAN + "#REF!,2,3,4,0.5,1,-1,-1"}, "line 3: .*#REF!"),
         ({"a.txt": "1,2,3,4,nan,1,-1,-1"}, "line 1: .*finite"),
     ],
 )

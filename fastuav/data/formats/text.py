@@ -13,6 +13,7 @@ from fastuav.errors import InputError
 MAX_LABEL_BYTES = 64_000_000
 """Of one image's labels, a list of images, or a data.yaml."""
 
+_COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?]).*")  # a spreadsheet's #REF! is a fault, not a comment
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 _DECIMAL_COMMA = re.compile(r"[+-]?\d+(,\d+)?([eE][+-]?\d+)?")
 _SEPARATOR = re.compile(r" *[,;\t] *| +")
@@ -50,7 +51,7 @@ def read_text(path: str | Path) -> str:
 def numbered_lines(path: str | Path) -> Iterator[tuple[int, str]]:
     """The lines that hold something, without comments and trailing separators, and their numbers."""
     for number, line in enumerate(read_text(path).splitlines(), 1):
-        if content := line.partition("#")[0].strip().rstrip(",; \t\x1a"):
+        if content := _COMMENT.sub("", line).strip().rstrip(",; \t\x1a"):
             yield number, content
 
 

@@ -1,14 +1,80 @@
 """ASFF's fusion: a softmax over the levels and the sum that it weighs."""
 
+import functools
 from collections.abc import Sequence
+from typing import Any
 
+import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from fastuav.ops.dispatch import opaque, use_triton
 
 
 def asff_fuse(features: Sequence[Tensor], logits: Tensor) -> Tensor:
-    """Blend K maps (B, C, H, W) by the softmax over K of `logits` (B, K, H, W). Returns (B, C, H, W)."""
-    weights = logits.softmax(1).split(1, 1)
+    """Blend K maps (B, C, H, W) by the softmax over K of `logits` (B, K, H, W). Returns (B, C, H, W).
+
+    The result has the dtype of the maps, the widest if they differ, and is summed in at least float32.
+    From Liu, Huang and Wang, "Learning Spatial Fusion for Single-Shot Object Detection", 2019.
+    """
+    if not torch.jit.is_tracing():  # sizes are tensors there
+        _check(features, logits)
+    dtype = functools.reduce(torch.promote_types, [feature.dtype for feature in features])
+    features = [feature.to(dtype) for feature in features]
+    return _Fuse.apply(logits, *features) if use_triton(features[0]) else _asff_reference(features, logits)
+
+
+def _check(features: Sequence[Tensor], logits: Tensor) -> None:
+    shapes = [tuple(feature.shape) for feature in features]
+    if not shapes or any(len(shape) != 4 or shape != shapes[0] for shape in shapes):
+        raise ValueError(f"features must be maps of one shape (B, C, H, W); got {shapes}")
+    batch, _, height, width = shapes[0]
+    if logits.shape != (expected := (batch, len(shapes), height, width)):
+        raise ValueError(f"logits must be {expected}, with a channel for each map; got {tuple(logits.shape)}")
+    for tensor in (logits, *features):
+        if not tensor.is_floating_point():
+            raise TypeError(f"features and logits must be floating-point tensors; got {tensor.dtype}")
+        if tensor.device != logits.device:
+            raise ValueError(f"features must be on the device of logits, {logits.device}; got {tensor.device}")
+
+
+def _asff_reference(features: list[Tensor], logits: Tensor) -> Tensor:
+    dtype = torch.promote_types(features[0].dtype, torch.float32)
+    weights = logits.softmax(1, dtype).split(1, 1)
     out = features[0] * weights[0]
     for feature, weight in zip(features[1:], weights[1:], strict=True):
-        out = out.addcmul(feature, weight)
-    return out
+        out.addcmul_(feature, weight)
+    return out.to(features[0].dtype)
+
+
+def _fake_map(like: Tensor) -> Tensor:
+    from fastuav.kernels.pixels import empty_map
+
+    return empty_map(like, like.shape)
+
+
+@opaque(lambda features, logits: _fake_map(features[0]))
+def _asff_forward(features: list[Tensor], logits: Tensor) -> Tensor:
+    from fastuav.kernels.asff import asff_forward
+
+    return asff_forward(features, logits)
+
+
+@opaque(lambda grad, features, logits: [_fake_map(tensor) for tensor in (logits, *features)])
+def _asff_backward(grad: Tensor, features: list[Tensor], logits: Tensor) -> list[Tensor]:
+    from fastuav.kernels.asff import asff_backward
+
+    return asff_backward(grad, features, logits)
+
+
+class _Fuse(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, *features: Tensor) -> Tensor:
+        ctx.save_for_backward(logits, *features)
+        return _asff_forward(list(features), logits)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
+        logits, *features = ctx.saved_tensors
+        return tuple(_asff_backward(grad, features, logits))

@@ -1,12 +1,20 @@
 """DySample: upsampling that learns where to sample."""
 
-from typing import Literal
+import contextlib
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
+from fastuav.ops.bilinear import sample_on_grid, sample_rows
+from fastuav.ops.dispatch import exporting, opaque, use_triton
+
 Style = Literal["lp", "pl"]
+
+MAX_POINTS = 10**9
+"""The most output pixels times groups in one call. Two coordinates for each must be countable in 32 bits."""
 
 
 def dysample(
@@ -19,18 +27,28 @@ def dysample(
     style: Style = "lp",
     scope_weight: Tensor | None = None,
 ) -> Tensor:
-    """Upsample `x` (B, C, H, W) to (B, C, scale * H, scale * W)."""
-    batch, channels, height, width = x.shape
-    z = F.pixel_shuffle(x, scale) if style == "pl" else x
-    shift = F.conv2d(z, weight, bias)
-    shift = 0.25 * shift if scope_weight is None else 0.5 * F.conv2d(z, scope_weight).sigmoid() * shift
-    shift = F.pixel_shuffle(shift, scale) if style == "lp" else shift
-    columns = (torch.arange(scale * width, device=x.device) + 0.5) / scale
-    rows = (torch.arange(scale * height, device=x.device)[:, None] + 0.5) / scale
-    grid = torch.stack([(columns + shift[:, :groups]) / width, (rows + shift[:, groups:]) / height], -1) * 2 - 1
-    grouped = x.reshape(batch * groups, channels // groups, height, width)
-    out = F.grid_sample(grouped, grid.flatten(0, 1).to(x.dtype), padding_mode="border", align_corners=False)
-    return out.view(batch, channels, scale * height, scale * width)
+    """Upsample `x` (B, C, H, W) to (B, C, scale * H, scale * W), sampling where a 1x1 convolution points.
+
+    `weight` (O, I, 1, 1) and `bias` (O,) are that convolution, with (O, I) from `offset_shape`. A quarter of its result
+    is how far, in input pixels, a group of channels samples from where bilinear upsampling would. With `scope_weight`
+    (O, I, 1, 1) the quarter becomes half the sigmoid of a second convolution. Samples are clamped to the map.
+
+    The result is channels-last and has the dtype of `x`. Coordinates are at least float32, under autocast too.
+    From Liu, Lu, Fu and Cao, "Learning to Upsample by Learning to Sample", 2023.
+    """
+    if not torch.jit.is_tracing():  # sizes are tensors there
+        _check(x, weight, bias, scale, groups, style, scope_weight)
+    weight = (weight if scope_weight is None else torch.cat([weight, scope_weight])).flatten(1)
+    if style == "pl":
+        # Shuffling the pixels and then convolving is the "lp" convolution in which each output sees only its channels.
+        outputs = scale * scale
+        own_channels = torch.eye(outputs, dtype=weight.dtype, device=weight.device)[:, None]
+        weight = (weight[:, None, :, None] * own_channels).flatten(2).flatten(0, 1)
+        bias = bias[:, None].expand(-1, outputs).flatten()
+    if use_triton(x):
+        training = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad or bias.requires_grad)
+        return _DySample.apply(x, weight, bias, scale, groups, training)
+    return _dysample_reference(x, weight, bias, scale, groups)
 
 
 def offset_shape(channels: int, scale: int, groups: int, style: Style) -> tuple[int, int]:
@@ -46,3 +64,90 @@ def offset_shape(channels: int, scale: int, groups: int, style: Style) -> tuple[
     if channels % scale**2:
         raise ValueError(f'style "pl" needs a multiple of scale squared, {scale**2}, as channels; got {channels}')
     return 2 * groups, channels // scale**2
+
+
+def _check(
+    x: Tensor, weight: Tensor, bias: Tensor, scale: int, groups: int, style: Style, scope_weight: Tensor | None
+) -> None:
+    if x.ndim != 4 or 0 in x.shape[2:]:
+        raise ValueError(f"x must be (B, C, H, W) with H and W at least 1; got {tuple(x.shape)}")
+    if not x.is_floating_point():
+        raise TypeError(f"x must be a floating-point tensor; got {x.dtype}")
+    batch, channels, height, width = x.shape
+    kernel = (*offset_shape(channels, scale, groups, style), 1, 1)
+    parameters = ("weight", weight, kernel), ("bias", bias, kernel[:1]), ("scope_weight", scope_weight, kernel)
+    for name, parameter, shape in parameters:
+        if parameter is not None and parameter.shape != shape:
+            raise ValueError(
+                f"{name} must be {shape} for {channels} channels, scale {scale}, {groups} groups and style {style!r}; "
+                f"got {tuple(parameter.shape)}"
+            )
+        if parameter is not None and parameter.device != x.device:
+            raise ValueError(f"{name} must be on the device of x, {x.device}; got {parameter.device}")
+    if not exporting() and (points := batch * height * width * scale * scale * groups) > MAX_POINTS:
+        raise ValueError(f"output pixels times groups must be at most {MAX_POINTS}; got {points}; split the batch")
+
+
+def _dysample_reference(x: Tensor, weight: Tensor, bias: Tensor, scale: int, groups: int) -> Tensor:
+    """Style "lp". `weight` is a matrix: the offset's rows, and then any scope's."""
+    batch, _, height, width = x.shape
+    dtype, device_type = torch.promote_types(x.dtype, torch.float32), x.device.type
+    autocast = device_type != "meta" and torch.is_autocast_enabled(device_type)
+    with torch.autocast(device_type, enabled=False) if autocast else contextlib.nullcontext():
+        exact = x.to(dtype)
+        offset_weight, *scope_weight = weight.to(dtype)[:, :, None, None].split(2 * groups * scale * scale)
+        gain = 0.5 * F.conv2d(exact, scope_weight[0]).sigmoid() if scope_weight else 0.25
+        shift = gain * F.conv2d(exact, offset_weight, bias.to(dtype))
+
+        steps = (torch.arange(scale, dtype=dtype, device=x.device) + 0.5) / scale - 0.5
+        centres = torch.stack(torch.meshgrid(steps, steps, indexing="xy"))[:, None]
+        positions = shift.permute(0, 2, 3, 1).reshape(batch, height, width, 2, groups, scale, scale) + centres
+        sample = sample_on_grid if exporting() else sample_rows
+        return sample(exact, positions.permute(3, 0, 1, 5, 2, 6, 4).contiguous()).to(x.dtype)
+
+
+def _fake_forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    from fastuav.kernels.dysample import dysample_outputs
+
+    return dysample_outputs(*arguments)
+
+
+@opaque(_fake_forward)
+def _dysample_forward(
+    x: Tensor, weight: Tensor, bias: Tensor, scale: int, groups: int, training: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    from fastuav.kernels.dysample import dysample_forward
+
+    return dysample_forward(x, weight, bias, scale, groups, training)
+
+
+def _fake_backward(grad: Tensor, x: Tensor, weight: Tensor, positions: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    from fastuav.kernels.pixels import empty_map
+
+    return empty_map(x, x.shape), positions.new_empty(weight.numel() + len(weight))
+
+
+@opaque(_fake_backward)
+def _dysample_backward(
+    grad: Tensor, x: Tensor, weight: Tensor, positions: Tensor, slopes: Tensor, scale: int, groups: int
+) -> tuple[Tensor, Tensor]:
+    from fastuav.kernels.dysample_backward import dysample_backward
+
+    return dysample_backward(grad, x, weight, positions, slopes, scale, groups)
+
+
+class _DySample(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, scale: int, groups: int, training: bool) -> Tensor:
+        out, positions, slopes = _dysample_forward(x, weight, bias, scale, groups, training)
+        ctx.save_for_backward(x, weight, positions, slopes)
+        ctx.scale, ctx.groups = scale, groups
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, positions, slopes = ctx.saved_tensors
+        grad_x, grad_parameters = _dysample_backward(grad, x, weight, positions, slopes, ctx.scale, ctx.groups)
+        grad_weight, grad_bias = grad_parameters[: weight.numel()], grad_parameters[weight.numel() :]
+        return grad_x, grad_weight.view_as(weight), grad_bias[: positions.size(1)], None, None, None

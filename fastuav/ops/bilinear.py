@@ -1,0 +1,101 @@
+"""DySample's sampling in PyTorch: grouped, bilinear and clamped to the map.
+
+Both functions take `x` (B, C, H, W) and `positions` (2, B, H, s, W, s, groups), and return (B, C, sH, sW). A position is
+x and then y, in pixels from the input pixel that its output belongs to.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+from torch.nn import functional as F
+
+
+def sample_on_grid(x: Tensor, positions: Tensor) -> Tensor:
+    """The form that is exported, since runtimes have an operator for it."""
+    _, batch, height, scale, width, _, groups = positions.shape
+    columns, rows = _places(positions)
+    grid = torch.stack([(positions[0] + columns + 0.5) / width, (positions[1] + rows + 0.5) / height], -1) * 2 - 1
+    grid = grid.permute(0, 5, 1, 2, 3, 4, 6).reshape(batch * groups, height * scale, width * scale, 2)
+    grouped = x.reshape(batch * groups, x.size(1) // groups, height, width)
+    out = F.grid_sample(grouped, grid, padding_mode="border", align_corners=False)
+    return out.reshape(batch, x.size(1), height * scale, width * scale)
+
+
+def sample_rows(x: Tensor, positions: Tensor) -> Tensor:
+    """The form that is run. It stays channels-last, which `grid_sample` would transpose twice each way.
+
+    Unlike `grid_sample` it is also deterministic on a GPU, and its backward pass does not crash a CPU on NaN positions.
+    """
+    return _SampleRows.apply(x, positions)
+
+
+def _places(positions: Tensor) -> tuple[Tensor, Tensor]:
+    """The column and the row of each position's own input pixel."""
+    height, width = positions.size(2), positions.size(4)
+    columns = torch.arange(width, dtype=positions.dtype, device=positions.device).view(-1, 1, 1)
+    return columns, torch.arange(height, dtype=positions.dtype, device=positions.device).view(-1, 1, 1, 1, 1)
+
+
+def _locate(position: Tensor, place: Tensor, size: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Along one axis: the first of the two pixels blended, the second one's share, and whether it is off the border."""
+    lowest, highest = -place, size - 1 - place
+    clamped = position.nan_to_num(-size).clamp_(lowest, highest)
+    first = clamped.floor().clamp_(max=highest - min(size - 1, 1))
+    return (first + place).int(), (clamped - first).flatten(), (clamped > lowest) & (clamped < highest)
+
+
+def _shares(across: Tensor, down: Tensor) -> list[Tensor]:
+    """Of the top left, top right, bottom left and bottom right pixel."""
+    back, up = 1 - across, 1 - down
+    return [back * up, across * up, back * down, across * down]
+
+
+class _SampleRows(torch.autograd.Function):
+    """A channels-last map is a table with a row for each pixel and group, and a sample is a weighted bag of four rows."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, positions: Tensor) -> Tensor:
+        _, batch, height, scale, width, _, groups = positions.shape
+        channels = x.size(1)
+        # embedding_bag is several times slower on a table that asks for a gradient.
+        table = x.detach().permute(0, 2, 3, 1).reshape(-1, channels // groups).contiguous()
+        columns, rows = _places(positions)
+        left, across, free_x = _locate(positions[0], columns, width)
+        top, down, free_y = _locate(positions[1], rows, height)
+
+        image = torch.arange(batch, dtype=torch.int32, device=x.device).view(-1, 1, 1, 1, 1, 1)
+        group = torch.arange(groups, dtype=torch.int32, device=x.device)
+        first = (((image * height + top) * width + left) * groups + group).flatten()
+        to_right, to_bottom = groups * min(width - 1, 1), width * groups * min(height - 1, 1)
+        ctx.steps, ctx.shape = (0, to_right, to_bottom, to_bottom + to_right), (batch, height, width, channels)
+        corners = torch.stack([first + step for step in ctx.steps], 1)
+        out = F.embedding_bag(corners, table, per_sample_weights=torch.stack(_shares(across, down), 1), mode="sum")
+        ctx.save_for_backward(table, first, across, down, free_x, free_y)
+        # Detached, since autograd forbids writing to a view that a Function returned.
+        return out.view(batch, height * scale, width * scale, channels).permute(0, 3, 1, 2).detach()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        table, first, across, down, free_x, free_y = ctx.saved_tensors
+        grad = grad.permute(0, 2, 3, 1).reshape(-1, table.size(1)).contiguous()
+        _, top_right, bottom_left, bottom_right = (table.roll(-step, 0) for step in ctx.steps)
+        rightward, downward, twist = (
+            change.index_select(0, first).mul_(grad).sum(1)
+            for change in (top_right - table, bottom_left - table, bottom_right - bottom_left - top_right + table)
+        )
+        grad_across = rightward.addcmul_(down, twist).view_as(free_x).mul_(free_x)
+        grad_down = downward.addcmul_(across, twist).view_as(free_y).mul_(free_y)
+
+        # The scatter is a sum of bags too, once the samples are sorted by their first corner.
+        first, order = first.sort(stable=True)
+        starts = torch.searchsorted(first, torch.arange(len(table), dtype=first.dtype, device=first.device))
+        grad_table = torch.zeros_like(table)
+        for step, share in zip(
+            ctx.steps, _shares(across.index_select(0, order), down.index_select(0, order)), strict=True
+        ):
+            owed = F.embedding_bag(order, grad, starts, per_sample_weights=share, mode="sum")
+            grad_table[step:] += owed[: len(table) - step]
+        return grad_table.view(ctx.shape).permute(0, 3, 1, 2), torch.stack([grad_across, grad_down])

@@ -1,0 +1,141 @@
+import copy
+import math
+import random
+
+import pytest
+import torch
+
+from benchmarks import plain
+from fastuav.nn.asff import ASFF
+from fastuav.ops.asff import asff_fuse
+from fastuav.ops.dispatch import use_backend
+from tests.support.compare import DTYPES, assert_close
+from tests.support.maps import LAYOUTS, result_and_gradients
+
+
+@pytest.fixture(params=["triton", "reference"])
+def backend(request, device):
+    with use_backend(request.param):
+        yield request.param
+
+
+def fuse(logits, *features):
+    return asff_fuse(features, logits)
+
+
+def check(levels, shape, device, dtype=torch.float32, layouts=("channels_last",), run=fuse):
+    """Compare the result and every gradient with the formula in float64. The tensors take the layouts in turn."""
+    shapes = [shape, (shape[0], levels, *shape[2:]), *[shape] * levels]
+    tensors = [torch.randn(size).to(dtype) for size in shapes]
+    grad, *inputs = (tensor.double() for tensor in tensors)
+    expected = result_and_gradients(lambda logits, *features: plain.asff_fuse(features, logits), inputs, [], grad)
+    grad, *inputs = (LAYOUTS[layouts[i % len(layouts)]](tensor.to(device)) for i, tensor in enumerate(tensors))
+    actual = result_and_gradients(run, inputs, [], grad)
+    for name, ours, theirs in zip(["out", "logits", *range(levels)], actual, expected, strict=True):
+        assert ours.dtype == dtype
+        assert_close(ours, theirs, what=name)
+
+
+def pyramid(channels, batch=2, size=(1, 2)):
+    return [
+        torch.randn(batch, count, *(side << (len(channels) - 1 - k) for side in size))
+        for k, count in enumerate(channels)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("logits", "blend"),
+    [([0, math.log(3), math.log(4)], 52.0), ([-1e4, 1e4, 1e4], 60.0), ([-500, -500, -torch.inf], 24.0)],
+)
+def test_blends_worked_from_the_formula(backend, device, logits, blend):
+    features = [torch.full((1, 1, 1, 1), value, device=device) for value in (-8.0, 56.0, 64.0)]
+    shares = torch.tensor(logits, device=device).view(1, 3, 1, 1)
+    assert asff_fuse(features, shares).item() == pytest.approx(blend)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("levels", "shape"), [(4, (2, 32, 4, 5)), (3, (1, 256, 2, 3))])
+def test_the_models_fusions(backend, device, dtype, levels, shape):
+    check(levels, shape, device, dtype)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_sizes_and_layouts(backend, device, seed):
+    draw = random.Random(seed)
+    shape = draw.randint(1, 3), draw.choice([1, 3, 24, 40]), draw.choice([1, 2, 5]), draw.choice([1, 3, 4])
+    check(draw.choice([2, 3, 4, 5]), shape, device, layouts=draw.sample(list(LAYOUTS), len(LAYOUTS)))
+
+
+@pytest.mark.parametrize("shape", [(0, 8, 2, 2), (1, 1030, 1, 2)])
+def test_an_empty_batch_and_more_channels_than_a_tile(backend, device, shape):
+    check(3, shape, device)
+
+
+def test_mixed_dtypes_under_autocast(backend, device):
+    features = [torch.randn(1, 4, 2, 2, device=device).half() for _ in range(3)]
+    logits = torch.randn(1, 3, 2, 2, device=device)
+    expected = plain.asff_fuse([feature.double() for feature in features], logits.double())
+    with torch.autocast(device.type, torch.float16):
+        narrow, wide = asff_fuse(features, logits), asff_fuse([*features[:2], features[2].float()], logits)
+    assert (narrow.dtype, wide.dtype) == (torch.float16, torch.float32)
+    assert_close(narrow, expected)
+    assert_close(wide, expected)
+
+
+@pytest.mark.parametrize("batch", [0, 2])
+def test_compiles_to_one_graph(backend, device, batch):
+    torch.compiler.reset()
+    compiled = torch.compile(fuse, fullgraph=True, backend="aot_eager")
+    check(4, (batch, 6, 1, 3), device, layouts=list(LAYOUTS), run=compiled)
+
+
+@pytest.mark.parametrize(("level", "upsample"), [(0, "dysample"), (1, "nearest"), (2, "dysample")])
+def test_the_layer_follows_its_description(backend, device, level, upsample):
+    layer, features = ASFF([4, 8, 12], level, 4, upsample), pyramid([4, 8, 12], size=(2, 2))
+    exact, grad = copy.deepcopy(layer).double(), torch.randn_like(features[level])
+    expected = result_and_gradients(
+        lambda *maps: plain.asff(exact, maps), [x.double() for x in features], exact.parameters(), grad.double()
+    )
+    layer.to(device)
+    actual = result_and_gradients(
+        lambda *maps: layer(maps), [x.to(device) for x in features], layer.parameters(), grad.to(device)
+    )
+    for name, ours, theirs in zip(["out", 0, 1, 2, *dict(layer.named_parameters())], actual, expected, strict=True):
+        assert_close(ours, theirs, what=name)
+
+
+def test_ada_yolos_parameter_counts_and_names():
+    layers = [ASFF([32, 64, 128, 256], level) for level in range(4)]
+    assert [sum(p.numel() for p in layer.parameters()) for layer in layers] == [39_140, 41_892, 58_532, 75_652]
+    shapes = {name: tuple(tensor.shape) for name, tensor in layers[1].state_dict().items()}
+    assert shapes["align.0.conv.weight"] == (64, 32, 1, 1)
+    assert shapes["up.3.offset.weight"] == (128, 64, 1, 1)
+    assert shapes["compress.1.conv.weight"] == (16, 64, 1, 1)
+    assert shapes["logits.weight"] == (4, 64, 1, 1)
+
+
+def test_the_layer_exports_with_none_of_our_ops():
+    layer, features = ASFF([4, 8, 12], 1).eval(), pyramid([4, 8, 12])
+    with use_backend("triton"):
+        program = torch.export.export(layer, (features,))
+    assert not any("fastuav" in str(node.target) for node in program.graph.nodes)
+    assert_close(program.module()(features), plain.asff(layer, features))
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda x: asff_fuse([], x), ValueError, "one shape"),
+        (lambda x: asff_fuse([x, x, x[:, :1]], x), ValueError, "one shape"),
+        (lambda x: asff_fuse([x] * 4, x), ValueError, r"logits must be \(1, 4, 2, 2\)"),
+        (lambda x: asff_fuse([x] * 3, x.long()), TypeError, "int64"),
+        (lambda x: asff_fuse([x, x, x.to("meta")], x), ValueError, "device"),
+        (lambda x: ASFF([4, 8], 2), ValueError, "level must be from 0 to 1"),
+        (lambda x: ASFF([4, 8], 0, upsample="cubic"), ValueError, "upsample must be"),
+        (lambda x: ASFF([3, 3], 1)([x]), ValueError, "must be 2 maps"),
+        (lambda x: ASFF([3, 3], 1)([x, x]), ValueError, "half the size"),
+    ],
+)
+def test_refuses_wrong_arguments(call, error, message):
+    with pytest.raises(error, match=message):
+        call(torch.zeros(1, 3, 2, 2))

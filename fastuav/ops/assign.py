@@ -48,7 +48,7 @@ class _Contest:
         self.counts = (self.spans[:, 2] - self.spans[:, 0]) * (self.spans[:, 3] - self.spans[:, 1])
 
         self.predicted = level.box_logits.new_empty(level.size, 4, dtype=level.dtype)  # filled at candidates only
-        candidates = level.covered(self.spans, targets.image_ids * is_object).nonzero()[:, 0]
+        candidates = level.covered(self.spans[is_object], targets.image_ids[is_object]).nonzero()[:, 0]
         for anchors in candidates.split(chunk_size(candidates, 4 * BINS)):
             self.predicted.index_copy_(0, anchors, decode(level.bins_at(anchors)))
 

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from fastuav.ops.assign import Positives, assign, chunk_size
 from fastuav.ops.box_loss import FOCUSED_LOSSES, BoxLossName, box_loss, check_box_loss, update_running_mean
+from fastuav.ops.dispatch import opaque, use_triton
 from fastuav.ops.levels import BINS, Level, as_levels, decode
 from fastuav.ops.targets import IGNORED, PADDING, Targets
 
@@ -34,7 +35,8 @@ def detection_loss(
     """
     levels = as_levels(maps, strides)
     _check(targets, levels[0].box_logits.device, kind, running_mean)
-    sums, total_score = _reference_sums(levels, targets, kind, gains, running_mean, training)
+    path = _fused_sums if use_triton(levels[0].box_logits) else _reference_sums
+    sums, total_score = path(levels, targets, kind, gains, running_mean, training)
     terms = sums / total_score.clamp(min=1)
     return terms.sum() * len(levels[0].box_logits), terms.detach()
 
@@ -104,25 +106,31 @@ class _BoxSums(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, logits: Tensor, level: Level, positives: Positives, targets: Targets, *loss: Any
-    ) -> tuple[Tensor, ...]:
-        ctx.save_for_backward(logits, *positives, *targets)
-        ctx.stride, ctx.loss = level.stride, loss
-        return (
-            torch.stack([_box_sums(*chunk, *loss) for _, *chunk in _chunks(level, positives, targets)]).sum(0).unbind()
-        )
+        ctx: Any,
+        logits: Tensor,
+        level: Level,
+        positives: Positives,
+        targets: Targets,
+        kind: BoxLossName,
+        mean: Tensor | None,
+    ) -> Tensor:
+        ctx.save_for_backward(logits, level.class_logits, mean, *positives, *targets)
+        ctx.stride, ctx.kind = level.stride, kind
+        sums = [
+            _box_sums(bins, true, scores, kind, mean) for _, bins, true, scores in _chunks(level, positives, targets)
+        ]
+        return torch.stack(sums).sum(0)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, *grad_sums: Tensor) -> tuple[Tensor | None, ...]:
-        logits, *saved = ctx.saved_tensors
-        level = Level(logits, logits, ctx.stride)
-        grad = torch.zeros_like(logits)
-        for anchors, bins, true_xyxy, scores in _chunks(level, Positives(*saved[:3]), Targets(*saved[3:])):
+    def backward(ctx: Any, grad_sums: Tensor) -> tuple[Tensor | None, ...]:
+        logits, class_logits, mean, *saved = ctx.saved_tensors
+        level, positives, targets = Level(logits, class_logits, ctx.stride), Positives(*saved[:3]), Targets(*saved[3:])
+        grad = logits.new_zeros(logits.shape)
+        for anchors, bins, true, scores in _chunks(level, positives, targets):
             with torch.enable_grad():
-                sums = _box_sums(bins.requires_grad_(), true_xyxy, scores, *ctx.loss)
-            (grad_bins,) = torch.autograd.grad(sums, bins, torch.stack(grad_sums))
-            grad.view(-1, 4, BINS).index_copy_(0, anchors, grad_bins.to(grad.dtype))
+                total = (_box_sums(bins.requires_grad_(), true, scores, ctx.kind, mean) * grad_sums).sum()
+            grad.view(-1, 4, BINS).index_copy_(0, anchors, torch.autograd.grad(total, bins)[0].to(grad.dtype))
         return grad, None, None, None, None, None
 
 
@@ -144,10 +152,79 @@ class _ClassSum(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad_sum: Tensor) -> tuple[Tensor | None, ...]:
         logits, counted, anchors, class_ids, errors = ctx.saved_tensors
-        grad = torch.empty_like(logits)
+        grad = logits.new_empty(logits.shape)
         size = chunk_size(logits, logits.shape[3])
         columns = (logits.flatten(0, 2), counted[:, None], grad.flatten(0, 2))
         for chunk, weights, out in zip(*(column.split(size) for column in columns), strict=True):
             torch.mul(chunk.to(errors.dtype).sigmoid(), weights * grad_sum, out=out)
         grad.flatten(0, 2)[anchors, class_ids] = (errors * grad_sum).to(grad.dtype)
         return grad, None, None, None, None
+
+
+def _fused_sums(
+    levels: list[Level], targets: Targets, kind: BoxLossName, gains: Gains, running_mean: Tensor | None, training: bool
+) -> tuple[Tensor, Tensor]:
+    """`_reference_sums`, through the kernels."""
+    box_maps, class_maps = [level.box_logits for level in levels], [level.class_logits for level in levels]
+    with torch.no_grad():
+        table = [column.contiguous() for column in (targets.boxes_xyxy.float(), *targets[1:])]
+        sums, *lessons = _launch_loss_forward(
+            box_maps, class_maps, table, running_mean, levels[0].stride, kind, list(gains), training
+        )
+    return _FusedSums.apply(sums[:3], gains, *lessons, *box_maps, *class_maps), sums[3]
+
+
+class _FusedSums(torch.autograd.Function):
+    """Ties the sums, which the forward kernels have already found, to the maps."""
+
+    @staticmethod
+    def forward(ctx: Any, sums: Tensor, gains: Gains, *lessons_and_maps: Tensor) -> Tensor:
+        ctx.save_for_backward(*lessons_and_maps)
+        ctx.gains = gains
+        return sums.clone()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad_sums: Tensor) -> tuple[Tensor | None, ...]:
+        saved = list(ctx.saved_tensors)
+        return *[None] * 6, *_launch_loss_backward(saved[4:], saved[:4], grad_sums, list(ctx.gains))
+
+
+def _fake_forward(
+    box_maps: list[Tensor], class_maps: list[Tensor], table: list[Tensor], *_: object
+) -> tuple[Tensor, ...]:
+    anchors, new = sum(logits.shape[:3].numel() for logits in box_maps), table[0].new_empty
+    return new(4), new(anchors, dtype=torch.int32), new(anchors), new(anchors, 4), new(anchors, 4)
+
+
+@opaque(_fake_forward, mutates=("running_mean",))
+def _launch_loss_forward(
+    box_maps: list[Tensor],
+    class_maps: list[Tensor],
+    table: list[Tensor],
+    running_mean: Tensor | None,
+    stride: int,
+    kind: str,
+    gains: list[float],
+    training: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    from fastuav.kernels.assign import assign_anchors
+    from fastuav.kernels.detection_loss import loss_forward
+
+    boxes, class_ids, image_ids = table
+    assignment = assign_anchors(box_maps, class_maps, boxes, class_ids, image_ids, stride)
+    if training and running_mean is not None:
+        misses, positives = assignment.misses.sum(0)
+        update_running_mean(running_mean, misses / positives)
+    sums, lessons = loss_forward(box_maps, class_maps, assignment, boxes, class_ids, running_mean, stride, kind, gains)
+    return sums, *lessons
+
+
+@opaque(lambda maps, *_: [logits.new_empty(logits.shape) for logits in maps])
+def _launch_loss_backward(
+    maps: list[Tensor], lessons: list[Tensor], grad_sums: Tensor, gains: list[float]
+) -> list[Tensor]:
+    from fastuav.kernels.detection_loss import Lessons, loss_backward
+
+    levels = len(maps) // 2
+    return loss_backward(maps[:levels], maps[levels:], Lessons(*lessons), grad_sums, gains)

@@ -50,19 +50,21 @@ class UltralyticsLoss:
         model.model = [SimpleNamespace(stride=torch.tensor(strides).float(), nc=classes, reg_max=16)]
         self.criterion, self.strides = v8DetectionLoss(model), strides
 
-    def inputs(self, maps, targets):
-        """The predictions and the labels in the form that Ultralytics' head and data loader give."""
-        boxes, scores = (torch.cat([m.flatten(2) for m in part], 2) for part in maps)
+    def labels(self, targets, size):
+        """The targets as Ultralytics' data loader gives them."""
         order = targets.image_ids.argsort(stable=True)
         low, high = targets.boxes_xyxy[order].chunk(2, 1)
-        height, width = (side * self.strides[0] for side in maps[0][0].shape[2:])
-        labels = {
+        return {
             "batch_idx": targets.image_ids[order].float(),
             "cls": targets.class_ids[order, None].float(),
-            "bboxes": torch.cat([(low + high) / 2, high - low], 1) / low.new_tensor([width, height] * 2),
+            "bboxes": torch.cat([(low + high) / 2, high - low], 1) / low.new_tensor(size[::-1] * 2),
         }
-        return {"boxes": boxes, "scores": scores, "feats": maps[0]}, labels
+
+    def loss(self, maps, labels):
+        """The three terms times the batch size. Ultralytics' head joins the levels like this for its loss."""
+        boxes, scores = (torch.cat([m.flatten(2) for m in part], 2) for part in maps)
+        return self.criterion({"boxes": boxes, "scores": scores, "feats": maps[0]}, labels)[0]
 
     def __call__(self, maps, targets):
-        terms, _ = self.criterion(*self.inputs(maps, targets))
+        terms = self.loss(maps, self.labels(targets, [side * self.strides[0] for side in maps[0][0].shape[2:]]))
         return terms.sum(), terms.detach() / len(maps[0][0])

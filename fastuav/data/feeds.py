@@ -45,8 +45,10 @@ class Order:
 class Feed(Protocol):
     place: str
     """Where decoded images are kept, as a phrase."""
-    pool: Tensor | None
-    """What the kernel reads. Its address never changes."""
+
+    @property
+    def pool(self) -> Tensor | None:
+        """What the kernel reads. Its address never changes."""
 
     def order(self, plan: Plan, earlier: Sequence[Order], allocate: Allocate) -> Order:
         """`earlier` has the orders that will be received between now and this one."""

@@ -71,10 +71,10 @@ def test_kernel_matches_the_definition(device, seed, batch, size):
 @pytest.mark.parametrize("recolour", [False, True])
 def test_opencv_matches_the_definition(recolour):
     inputs, canvases = scene(5, 24, recolour)
-    errors = render("reference", inputs, 19) * 255 - expected_levels(canvases, inputs[2], 19)
+    errors = render("reference", inputs, 33) * 255 - expected_levels(canvases, inputs[2], 33)
     assert errors.abs().max() <= OPENCV_WARP_LEVELS + recolour * OPENCV_COLOUR_LEVELS
     assert errors.abs().mean() < 1
-    assert errors.mean().abs() < 0.25  # neither path is brighter
+    assert errors.mean().abs() < 0.5  # OpenCV's vectorised way back from HSV truncates, which darkens a little
 
 
 def test_kernel_matches_opencv(device):

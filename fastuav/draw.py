@@ -57,10 +57,10 @@ def draw_boxes(
     for left, top, right, bottom in boxes:
         taken[top:bottom, left:right] = True
     counts = zip(*np.unique(np.array(ids, np.int64), return_counts=True), strict=True)
-    rows = [(f"{classes[index]}  {count}", class_colour(index)) for index, count in sorted(counts, key=lambda c: -c[1])]
+    rows = [(f"{classes[index]}: {count}", class_colour(index)) for index, count in sorted(counts, key=lambda c: -c[1])]
     if len(rows) > _MAX_LEGEND_ROWS:
         rows[_MAX_LEGEND_ROWS - 1 :] = [(f"{len(rows) - _MAX_LEGEND_ROWS + 1} more classes", _GREY)]
-    _legend(canvas, taken, rows + ([(f"ignored  {len(regions)}", _GREY)] if len(regions) else []), text_size)
+    _legend(canvas, taken, rows + ([(f"ignored: {len(regions)}", _GREY)] if len(regions) else []), text_size)
 
     if len(boxes) <= _MAX_CAPTIONED_BOXES:
         suffixes = [""] * len(ids) if scores is None else [f" {score:.2f}" for score in np.asarray(scores)]
@@ -98,7 +98,11 @@ def _legend(canvas: NDArray[np.uint8], taken: NDArray[np.bool_], rows: list[tupl
     """Put the legend in the corner where it hides least, unless it would fill a quarter of the image."""
     if not rows:
         return
-    lines = [render_text(text, size, colour, (0, 0, 0)) for text, colour in rows]
+    lines = []
+    for text, colour in rows:
+        line = np.pad(render_text(text, size, (255, 255, 255), (0, 0, 0)), ((0, 0), (size, 0), (0, 0)))
+        line[size // 4 : size, size // 4 : size] = colour
+        lines.append(line)
     width = max(line.shape[1] for line in lines)
     legend = np.vstack([np.pad(line, ((0, 0), (0, width - line.shape[1]), (0, 0))) for line in lines])
     height = len(legend)
@@ -110,7 +114,7 @@ def _legend(canvas: NDArray[np.uint8], taken: NDArray[np.bool_], rows: list[tupl
         for left in (0, taken.shape[1] - width)
     ]
     corner = min(corners, key=lambda corner: int(taken[corner].sum()))
-    canvas[corner] = np.maximum(canvas[corner] // 3, legend)
+    canvas[corner] = np.maximum(canvas[corner] // 4, legend)
     taken[corner] = True
 
 

@@ -23,7 +23,10 @@ def read_image(path: str | Path, long_side: int | None = None) -> NDArray[np.uin
     if header.is_jpeg and long_side is not None:
         flags = next((flag for step, flag in _JPEG_REDUCTIONS.items() if max(size) >= step * long_side), flags)
 
-    image = cv2.imdecode(np.fromfile(path, np.uint8), flags | cv2.IMREAD_IGNORE_ORIENTATION)
+    try:
+        image = cv2.imdecode(np.fromfile(path, np.uint8), flags | cv2.IMREAD_IGNORE_ORIENTATION)
+    except cv2.error as error:
+        raise InputError(f"{path}: the image cannot be decoded ({error.err}); save it again as PNG or JPEG") from None
     if image is None:
         raise InputError(f"{path}: the image is damaged or cut short; copy or download it again, or remove it")
     image = _three_channels(image if image.dtype == np.uint8 else _stretch(image))

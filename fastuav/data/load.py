@@ -31,7 +31,13 @@ _FAMILY = re.compile(r"\d{7}(?=_\d{5}_d_\d{7})|.+(?=\.rf\.[0-9a-f]+$)")
 
 def load_dataset(path: str | Path) -> Dataset:
     """Recognise the data set in a folder, a COCO JSON file or a data.yaml, and read it in place."""
-    path = Path(os.path.normpath(Path(path).expanduser().absolute()))
+    try:
+        return _load(Path(os.path.normpath(Path(path).expanduser().absolute())))
+    except OSError as error:
+        raise InputError(f"{error.filename or path}: {error.strerror}; check the path and its permissions") from None
+
+
+def _load(path: Path) -> Dataset:
     if path.is_dir():
         return _load_folder(path)
     if not path.is_file():
@@ -72,7 +78,7 @@ def training_splits(dataset: Dataset, validate: bool) -> tuple[Sequence[Sample],
         train, val = _hold_out(dataset)
         notice(
             f"No separate validation split: holding out {len(val):,} of {len(train) + len(val):,} images, the same"
-            " ones on every run. --no-val trains on all."
+            " ones on every run. `fastuav val --split held-out` scores them, and --no-val trains on all."
         )
     train = _with_images(train, "training")
     if not any(len(sample.class_ids) for sample in train):

@@ -74,7 +74,7 @@ def report(summary: dict[str, Any]) -> RenderableType:
         sizes["median, px"] = [f"{split['sizes']['median']:.1f}" for split in splits]
         parts.append(table(f"object size at {summary['imgsz']} px", sizes))
     if summary["dropped"]:
-        lines = [f"  {item['split']}: {item['count']:,} {item['reason']}" for item in summary["dropped"]]
+        lines = [f"  {item['split']}, {item['reason']}: {item['count']:,}" for item in summary["dropped"]]
         parts.append(Text("\n".join(["Dropped", *lines])))
     parts += map(Text, summary["advice"])
     return Group(*(piece for part in parts for piece in (Text(), part)))

@@ -1,7 +1,7 @@
 """Turns what any format has read into a data set, so that the same boxes give the same data set in all of them."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -116,13 +116,13 @@ def assemble(
         samples["train"] = [sample for sample in samples["train"] if sample.path.name not in validation]
 
     for item in dropped:
-        notice(f"{item.split}: dropped {item.count:,} ({item.reason}), first in {item.example}")
+        notice(f"Dropped from {item.split}, {item.reason}: {item.count:,} (first: {item.example})")
     if not kept or not any(samples.values()):
         raise InputError(f"{path} holds no labelled images; check that the labels and the images have the same names")
     return Dataset(
         path=path,
         format=format,
-        classes=tuple(classes[index] for index in kept),
+        classes=_distinct([classes[index] for index in kept], [category_ids[index] for index in kept]),
         category_ids=tuple(category_ids[index] for index in kept),
         splits={name: samples[name] for name in SPLITS if samples.get(name)},
         protocol=protocol,
@@ -132,6 +132,16 @@ def assemble(
             name: tuple(ids[index] for index in kept) for name, ids in (split_category_ids or {}).items()
         },
     )
+
+
+def _distinct(names: Sequence[str], ids: Sequence[int | str]) -> tuple[str, ...]:
+    """Scores go by class name, so a name that comes again gets its id added."""
+    distinct: dict[str, None] = {}
+    for name, category_id in zip(names, ids, strict=True):
+        while name in distinct:
+            name = f"{name} ({category_id})"
+        distinct[name] = None
+    return tuple(distinct)
 
 
 def _samples(labels: Labels) -> tuple[list[Sample], dict[str, list[str]]]:
@@ -179,7 +189,7 @@ def _cut(
 ) -> list[Sample]:
     """Samples for the images at `indices`, with the chosen rows as their objects and their ignored regions."""
 
-    def group(chosen: NDArray[np.bool_]) -> tuple[NDArray[np.int64], map]:
+    def group(chosen: NDArray[np.bool_]) -> tuple[NDArray[np.int64], Iterator[slice]]:
         rows = np.flatnonzero(chosen)
         rows = rows[np.argsort(labels.image_index[rows], kind="stable")]
         starts, stops = np.searchsorted(labels.image_index[rows], (indices, indices + 1)).tolist()

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from fastuav.console import notice
 from fastuav.data.dataset import Dataset
 from fastuav.data.formats.assemble import LabelledImage, Labels, assemble, with_true_sizes
 from fastuav.data.formats.coco_file import Category, CocoFile, read_coco_file
@@ -26,7 +27,12 @@ def find(listing: Listing) -> list[Path]:
 
 def read(root: Path, paths: list[Path]) -> Dataset:
     paths = [path for path in paths if not path.name.startswith(_OTHER_TASKS)] or paths
-    files = {split: read_coco_file(only(found, split)) for split, found in assign_splits(paths, root).items()}
+    files = {
+        split: read_coco_file(only(found, split), may_be_unlabelled=split == "test" and len(paths) > 1)
+        for split, found in assign_splits(paths, root).items()
+    }
+    if len(files) > 1 and "test" in files and not len(files["test"].xywh):
+        notice(f"test: passed over, since {files.pop('test').path} has no annotations")
     tables = {split: _classes_of(file, list(files.values())) for split, file in files.items()}
 
     # Classes are matched by name. The split that is scored by default comes first, so that its ids are the data set's.
@@ -39,7 +45,7 @@ def read(root: Path, paths: list[Path]) -> Dataset:
     splits = {split: _labels(file, tables[split], classes, root, split) for split, file in files.items()}
     is_aitod = set(classes) == _AITOD_CLASSES or any(re.search("ai-?tod", path.name, re.I) for path in paths)
     own_ids = {
-        split: [table[name].id if name in table else name for name in classes]
+        split.replace("trainval", "train"): [table[name].id if name in table else name for name in classes]
         for split, table in tables.items()
         if any(category.id != ids[name] for name, category in table.items())
     }

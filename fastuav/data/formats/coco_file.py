@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from fastuav.data.formats.text import read_bytes
+from fastuav.data.formats.text import MAX_NUMBER, class_name, read_bytes
 from fastuav.errors import InputError
 
 MAX_JSON_BYTES = 2_000_000_000
@@ -51,7 +51,7 @@ class CocoFile:
     """How many annotations were left out because their image is not listed."""
 
 
-def read_coco_file(path: Path) -> CocoFile:
+def read_coco_file(path: Path, may_be_unlabelled: bool) -> CocoFile:
     document = _parse(path)
     categories = _read_list(path, document, "categories", _category)
     images = _read_list(path, document, "images", _image)
@@ -69,6 +69,8 @@ def read_coco_file(path: Path) -> CocoFile:
         return image, category, left, top, width, height, area, _flag(entry, "iscrowd"), _flag(entry, "ignore")
 
     key = "annotation" if "annotation" in document and "annotations" not in document else "annotations"
+    if may_be_unlabelled:
+        document.setdefault(key, [])
     table = np.array(_read_list(path, document, key, annotation), np.float64).reshape(-1, 9)
     listed = table[:, 0] >= 0
     if len(table) and not listed.any():
@@ -147,14 +149,14 @@ def _index(path: Path, key: str, ids: list[int | str]) -> dict[str, int]:
 
 def _category(entry: Entry) -> Category:
     name = entry["name"]
-    if not isinstance(name, str | int | float) or not str(name).strip():
+    if not isinstance(name, str | int | float) or not class_name(str(name)):
         raise ValueError(f"name must be text; got {name!r}")
-    return Category(_id(entry["id"]), str(name).strip(), str(entry.get("supercategory")).strip())
+    return Category(_id(entry["id"]), class_name(str(name)), class_name(str(entry.get("supercategory"))))
 
 
 def _image(entry: Entry) -> ImageEntry:
     name = entry["filename" if "filename" in entry and "file_name" not in entry else "file_name"]
-    if not isinstance(name, str) or not name.strip() or "\0" in name:
+    if not isinstance(name, str) or not 0 < len(name.strip()) < 1024 or "\0" in name:
         raise ValueError(f"file_name must be a path; got {name!r}")
     width, height = (round(_number(entry.get(key) or 0, key)) for key in ("width", "height"))
     return ImageEntry(_id(entry["id"]), name, width, height)
@@ -199,7 +201,7 @@ def _number(value: Any, key: str) -> float:
         number = float(value)
     except (TypeError, ValueError, OverflowError):
         number = math.nan
-    if not -1e15 < number < 1e15 or value is True or value is False:
+    if not -MAX_NUMBER < number < MAX_NUMBER or value is True or value is False:
         raise ValueError(f"{key} holds {value!r} where a finite number belongs")
     return number
 

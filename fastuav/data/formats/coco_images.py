@@ -6,7 +6,7 @@ from pathlib import Path
 from unicodedata import normalize
 
 from fastuav.data.folders import files_in, folders_in
-from fastuav.data.formats.layout import LABEL_FOLDERS, path_parts, split_in
+from fastuav.data.formats.layout import LABEL_FOLDERS, path_parts, split_in, split_of, up_to
 
 _IMAGE_FOLDERS = ("images", "image", "imgs", "img", "jpegimages", "data", "default")
 
@@ -52,11 +52,9 @@ def _loose(name: str) -> str:
 
 def _candidate_folders(labels: Path, root: Path, split: str) -> Iterator[Path]:
     """The likeliest first, and never another split's folder, whose files may have the same names."""
-    homes = [labels.parent]
-    while homes[-1] != root or (len(homes) == 1 and any(word in root.name.lower() for word in LABEL_FOLDERS)):
-        homes.append(homes[-1].parent)
-        if not homes[-1].is_relative_to(root):
-            break
+    homes = up_to(labels.parent, root)
+    if any(word in root.name.lower() for word in LABEL_FOLDERS):
+        homes.append(root.parent)
     for home in homes:
         stores = [home, *_image_folders(home)]
         for wanted in (split, "trainval") if split != "trainval" else (split, "train", "val"):
@@ -68,6 +66,9 @@ def _candidate_folders(labels: Path, root: Path, split: str) -> Iterator[Path]:
         yield from stores
         for store in stores[1:]:  # CVAT names a folder after the file: instances_flight1.json, images/flight1
             yield from (folder for folder in folders_in(store) if labels.stem.endswith(folder.name))
+    others = [folder for folder in folders_in(root) if folder not in homes]
+    if len(others) == 1 and not (split_in(others[0].name) and split_of(labels, root)):
+        yield others[0]
 
 
 def _image_folders(parent: Path) -> list[Path]:

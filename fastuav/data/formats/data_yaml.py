@@ -15,7 +15,7 @@ from fastuav.data.dataset import Dataset
 from fastuav.data.folders import walk
 from fastuav.data.formats import layout, yolo
 from fastuav.data.formats.assemble import MAX_CLASSES
-from fastuav.data.formats.text import read_bytes, read_start
+from fastuav.data.formats.text import class_name, read_bytes, read_start
 from fastuav.errors import InputError
 
 SUFFIXES = (".yaml", ".yml")
@@ -108,14 +108,14 @@ def _text(file: Path, node: yaml.Node) -> str:
 def _classes(file: Path, keys: Keys) -> list[str] | None:
     node, names = keys.get("names"), None
     if isinstance(node, yaml.SequenceNode):
-        names = [_text(file, name) for name in node.value]
+        names = [class_name(_text(file, name)) for name in node.value]
     elif isinstance(node, yaml.MappingNode):
         by_number = _mapping(file, node)
         if set(by_number) != set(map(str, range(len(by_number)))):
             raise _fault(
                 file, node, f"the classes must be numbered 0 to {len(by_number) - 1}, each once; renumber them"
             )
-        names = [_text(file, by_number[str(number)]) for number in range(len(by_number))]
+        names = [class_name(_text(file, by_number[str(number)])) for number in range(len(by_number))]
     elif node is not None:
         raise _fault(file, node, "names must be a list, as in `names: [car, person]`, or numbered, as in `0: car`")
     elif listed := layout.class_file([file.parent]):
@@ -136,7 +136,7 @@ def _images(file: Path, keys: Keys, key: str) -> yolo.Images:
     if "path" in keys:
         homes = [file.parent, file.parent / "datasets", file.parent.parent, file.parent.parent / "datasets"]
         written = os.path.expanduser("/".join(layout.path_parts(_text(file, keys["path"]))))  # noqa: PTH111
-        bases = [home / written for home in homes] + bases
+        bases = [home / written for home in homes if (home / written).is_dir()][:1] + bases
     # Roboflow writes ../train/images for a folder beside the file, and lists splits that the export does not have.
     is_roboflow = "roboflow" in keys
 
@@ -144,8 +144,8 @@ def _images(file: Path, keys: Keys, key: str) -> yolo.Images:
     for node in keys[key].value if isinstance(keys[key], yaml.SequenceNode) else [keys[key]]:
         entry = _text(file, node)
         tried = list(yolo.candidates(entry.removeprefix("../") if is_roboflow else entry, bases))
-        place = next((path for path in tried if os.path.exists(path)), None)  # noqa: PTH110 (never raises)
-        place = place or next((path for path in tried if os.path.isdir(yolo.label_folder(path))), None)  # noqa: PTH112
+        place = next((path for path in tried if path.exists()), None)
+        place = place or next((path for path in tried if yolo.label_folder(path).is_dir()), None)
         if place is None and (is_roboflow or key == "test"):
             notice(f"{file}: passing over {key}, since there is no {tried[0]}")
         elif place is None:

@@ -2,12 +2,12 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from pathlib import Path
 from unicodedata import normalize
 
 from fastuav.data.folders import IMAGE_SUFFIXES, files_in, folders_in
-from fastuav.data.formats.text import read_text
+from fastuav.data.formats.text import class_name, read_text
 from fastuav.errors import InputError
 
 Listing = Mapping[Path, Sequence[str]]
@@ -74,12 +74,13 @@ def only(paths: Sequence[Path], split: str) -> Path:
     return paths[0]
 
 
-def label_names(names: Iterable[str], suffix: str) -> list[str]:
-    """The label files among a folder's files, without its class lists, image lists and notes."""
+def label_names(names: Iterable[str], suffix: str, image_stems: Container[str] = ()) -> list[str]:
+    """The label files among a folder's files. Class lists, image lists and notes are none, unless an image says so."""
     return [
         name
         for name in names
-        if name.lower().endswith(suffix) and name.lower() not in CLASS_FILES and not _NOT_LABELS.match(name)
+        if name.lower().endswith(suffix)
+        and not ((name.lower() in CLASS_FILES or _NOT_LABELS.match(name)) and stem(name) not in image_stems)
     ]
 
 
@@ -130,7 +131,7 @@ def class_file(folders: Iterable[Path]) -> Path | None:
 
 
 def read_class_file(path: Path) -> list[str]:
-    names = [line.strip() for line in read_text(path).rstrip().splitlines()]
+    names = [class_name(line) for line in read_text(path).rstrip().splitlines()]
     if "" in names:
         raise InputError(
             f"{path}, line {names.index('') + 1}: a class's number is its line's, so an empty line is ambiguous;"

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from unicodedata import normalize
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,11 +13,14 @@ from fastuav.errors import InputError
 
 MAX_LABEL_BYTES = 64_000_000
 """Of one image's labels, a list of images, or a data.yaml."""
+MAX_NUMBER = 1e15
 
 _COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?]).*")  # a spreadsheet's #REF! is a fault, not a comment
-_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
+_NUMBER = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?")
 _DECIMAL_COMMA = re.compile(r"[+-]?\d+(,\d+)?([eE][+-]?\d+)?")
-_SEPARATOR = re.compile(r" *[,;\t] *| +")
+_GROUPED_OR_DECIMAL = re.compile(r"(?<![\d.,])[1-9]\d{0,2}[.,]\d{3}(?![\d.,])")
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+_SEPARATOR = re.compile(r" ?[,;] ?| ")
 
 
 def read_bytes(path: str | Path, limit: int = MAX_LABEL_BYTES) -> bytes:
@@ -32,11 +36,8 @@ def read_bytes(path: str | Path, limit: int = MAX_LABEL_BYTES) -> bytes:
 
 def read_start(path: Path) -> bytes:
     """Enough of a file to recognise it by its ASCII words, in UTF-16 as well."""
-    try:
-        with path.open("rb") as file:
-            return file.read(65536).replace(b"\0", b"").strip(b"\xef\xbb\xbf\xff\xfe \t\r\n")
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}; check the path and its permissions") from None
+    with path.open("rb") as file:
+        return file.read(65536).replace(b"\0", b"").strip(b"\xef\xbb\xbf\xff\xfe \t\r\n")
 
 
 def read_text(path: str | Path) -> str:
@@ -48,6 +49,11 @@ def read_text(path: str | Path) -> str:
         raise InputError(f"{path}, line {line}: this is not UTF-8 text; save the file as UTF-8") from None
 
 
+def class_name(written: str) -> str:
+    """A class's name without the differences that no one can see, which would make two classes of one."""
+    return " ".join(_CONTROL.sub(" ", normalize("NFC", written)).split())
+
+
 def numbered_lines(path: str | Path) -> Iterator[tuple[int, str]]:
     """The lines that hold something, without comments and trailing separators, and their numbers."""
     for number, line in enumerate(read_text(path).splitlines(), 1):
@@ -57,11 +63,11 @@ def numbered_lines(path: str | Path) -> Iterator[tuple[int, str]]:
 
 def split_fields(line: str) -> list[str]:
     """Split at spaces, tabs, commas or semicolons. Between other separators, a comma is a decimal comma."""
-    line = line.replace("\xa0", " ").replace('"', "")
+    line = line.replace('"', "")
     fields = line.replace(";", " ").split()
-    if len(fields) > 2 and all(map(_DECIMAL_COMMA.fullmatch, fields)):
+    if "," in line and len(fields) > 2 and all(map(_DECIMAL_COMMA.fullmatch, fields)):
         return [field.replace(",", ".") for field in fields]
-    return _SEPARATOR.split(re.sub(r"\t+", "\t", line))
+    return _SEPARATOR.split(" ".join(line.split()))
 
 
 class Rows:
@@ -71,9 +77,10 @@ class Rows:
         """`reshape` makes a row of any other length `width` long, or raises ValueError to say what it expected."""
         self.files = files
         tables = [_read_table(file, width, reshape) if file else np.zeros((0, width)) for file in files]
-        self.values = np.concatenate(tables)
-        self.file_index = np.repeat(np.arange(len(files)), [len(table) for table in tables])
-        self.require(np.isfinite(self.values).all(axis=1), lambda row: "every number must be finite; fix the row")
+        self.values = np.concatenate([np.zeros((0, width)), *tables])
+        self.file_index = np.repeat(np.arange(len(files)), np.array([len(table) for table in tables], np.int64))
+        in_range = ((self.values > -MAX_NUMBER) & (self.values < MAX_NUMBER)).all(axis=1)
+        self.require(in_range, lambda row: f"every number must be finite, and below {MAX_NUMBER:g}; fix the row")
 
     def require(self, valid: NDArray[np.bool_], explain: Callable[[NDArray[np.float64]], str]) -> None:
         """Raise InputError for the first row that is not valid, with what `explain` says of it."""
@@ -101,7 +108,11 @@ def _read_table(file: str, width: int, reshape: Callable[[list[float]], list[flo
     rows = []
     for number, line in numbered_lines(file):
         try:
-            row = [_parse_number(field) for field in split_fields(line)]
+            fields = split_fields(line)
+            is_localised = ";" in line or (0 < line.count(",") < len(fields) - 1 and "." not in line)
+            if is_localised and (unclear := _GROUPED_OR_DECIMAL.search(line)):
+                raise ValueError(f"{unclear[0]} may be a decimal or thousands; save plain numbers, such as 1234.5")
+            row = [_parse_number(field) for field in fields]
             rows.append(row if len(row) == width else reshape(row))
         except ValueError as error:
             raise InputError(f"{file}, line {number}: {error}") from None

@@ -17,7 +17,8 @@ _OTHERS = 11
 
 
 def find(listing: Listing) -> list[Path]:
-    return [folder for folder, names in listing.items() if _holds_labels(folder, label_names(names, ".txt"))]
+    """The annotations/ folders. Text files elsewhere may be results, which look the same."""
+    return [folder for folder in listing if "annotations" in folder.name.lower() and _is_visdrone(folder, listing)]
 
 
 def read(root: Path, folders: list[Path]) -> Dataset:
@@ -25,18 +26,19 @@ def read(root: Path, folders: list[Path]) -> Dataset:
     return assemble(root, "visdrone", CLASSES, range(1, len(CLASSES) + 1), splits, protocol="visdrone")
 
 
-def _holds_labels(folder: Path, names: list[str]) -> bool:
-    """Text files in annotations/ are VisDrone's, unless they start as YOLO's do. Elsewhere they may be results."""
-    if "annotations" not in folder.name.lower() or not names:
-        return False
+def _is_visdrone(folder: Path, listing: Listing) -> bool:
+    """Yes unless the first row says otherwise, so that a damaged file is named and not passed over."""
+    names = label_names(listing[folder], ".txt")
     fields = next((split_fields(line) for name in names for _, line in numbered_lines(folder / name)), [])
-    return not (len(fields) % 2 and all(field.startswith(("0.", "1.", ".")) for field in fields[3:5]))
+    is_yolo = len(fields) >= 5 and all(field.startswith("0.") for field in fields[3:5])
+    has_other_labels = any(name.lower().endswith((".json", ".xml")) for name in listing[folder])
+    return bool(names) and not is_yolo and (len(fields) == 8 or not has_other_labels)
 
 
 def _read_split(folder: Path) -> Labels:
-    image_folder = subfolder(folder.parent, "images") or folder.parent
+    image_folder = subfolder(folder.parent, "images") or folder.parent / "images"
     pictures = by_stem(image_folder, image_names(files_in(image_folder)))
-    annotations = by_stem(folder, label_names(files_in(folder), ".txt"))
+    annotations = by_stem(folder, label_names(files_in(folder), ".txt", pictures))
     stems = [stem for stem in annotations if stem in pictures or not pictures]
     files = [f"{folder}{os.sep}{annotations[stem]}" for stem in stems]
 

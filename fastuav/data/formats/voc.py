@@ -14,9 +14,10 @@ from fastuav.data.folders import files_in
 from fastuav.data.formats import layout
 from fastuav.data.formats.assemble import LabelledImage, Labels, assemble, with_true_sizes
 from fastuav.data.formats.layout import Listing, by_stem, image_names, label_names
-from fastuav.data.formats.text import read_bytes, read_start, read_text
+from fastuav.data.formats.text import MAX_NUMBER, class_name, read_bytes, read_start, read_text
 from fastuav.errors import InputError
 
+_START = re.compile(rb"<annotation[\s>/]|\A\Z")  # or empty, so that a failed export is named
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 _DIFFICULT = {"": False, "0": False, "false": False, "unspecified": False, "1": True, "true": True}
 _IMAGE_FOLDERS = ("jpegimages", "images", "img", "imgs")
@@ -39,7 +40,7 @@ def find(listing: Listing) -> list[Path]:
     return [
         folder
         for folder, names in listing.items()
-        if any(re.search(rb"<annotation[\s>/]", read_start(folder / name)) for name in label_names(names, ".xml")[:20])
+        if any(_START.search(read_start(folder / name)) for name in label_names(names, ".xml")[:20])
     ]
 
 
@@ -66,7 +67,7 @@ def _listed_classes(folders: Sequence[Path]) -> list[str]:
         return layout.read_class_file(file)
     for file in (folder / "labelmap.txt" for folder in folders):
         if file.is_file():  # CVAT's, with lines of name:colour:parts:actions
-            names = [line.partition(":")[0].strip() for line in read_text(file).splitlines()]
+            names = [class_name(line.partition(":")[0]) for line in read_text(file).splitlines()]
             return [name for name in names if name not in ("", "background") and not name.startswith("#")]
     return []
 
@@ -92,8 +93,8 @@ def _image_sets(folder: Path) -> dict[str, list[str] | None]:
 def _read_folder(folder: Path, lists: dict[str, list[str] | None], splits: dict[str, _Split]) -> None:
     """Add a folder's annotations to `splits`: for each the listed stems, or all of them."""
     files = by_stem(folder, label_names(files_in(folder), ".xml"))
-    choices = (folder, layout.mirror(folder, (*layout.LABEL_FOLDERS, folder.name.lower()), _IMAGE_FOLDERS))
-    choices += (layout.mirror(folder, layout.LABEL_FOLDERS, _IMAGE_FOLDERS), folder.parent)
+    mirrored = layout.mirror(folder, layout.LABEL_FOLDERS, _IMAGE_FOLDERS)
+    choices = (mirrored, folder, layout.subfolder(folder.parent, *_IMAGE_FOLDERS), folder.parent)
     image_folder = next((choice for choice in choices if choice and image_names(files_in(choice))), folder)
     pictures = by_stem(image_folder, image_names(files_in(image_folder)))
 
@@ -149,7 +150,7 @@ def _parse(file: Path) -> tuple[str, tuple[int, int], list[str], list[float]]:
     names, rows = [], []
     for position, item in enumerate(root.iter("object")):
         try:
-            name, box = item.findtext("name", "").strip(), item.find("bndbox")
+            name, box = class_name(item.findtext("name", "")), item.find("bndbox")
             if not name or box is None:
                 raise ValueError("an object needs a <name> and a <bndbox>")
             difficult = _DIFFICULT.get(item.findtext("difficult", "").strip().lower())
@@ -168,7 +169,7 @@ def _number(parent: ElementTree.Element, key: str, default: str = "") -> float:
         number = float(text)
     except ValueError:
         number = math.nan
-    if not abs(number) < 1e15:
+    if not abs(number) < MAX_NUMBER:
         raise ValueError(f"<{key}> must be a number, but is {text.strip()[:40]!r}")
     return number
 

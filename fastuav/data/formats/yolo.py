@@ -141,8 +141,8 @@ def _pair(images: Images) -> _Pairs:
     pairs = _Pairs([], [], [], has_images=True)
     for folder, listed in images.items():
         where = label_folder(folder)
-        labels = by_stem(where, label_names(files_in(where), ".txt"))
         pictures = by_stem(folder, image_names(files_in(folder)) if listed is None else listed)
+        labels = by_stem(where, label_names(files_in(where), ".txt", pictures))
         pairs.images.extend(folder / name for name in pictures.values())
         pairs.files.extend(f"{where}{os.sep}{labels[stem]}" if stem in labels else None for stem in pictures)
         if listed is None:

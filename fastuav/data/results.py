@@ -75,7 +75,7 @@ def read_results(path: str | Path, dataset: Dataset, samples: Sequence[Sample]) 
     """Read a folder of VisDrone result files or a COCO results JSON: one `Detections` a sample, in file order."""
     path, dataset = Path(path).expanduser(), _numbered_for(dataset, samples)
     rows = _read_folder(path, samples) if path.is_dir() else _read_json(path, dataset, samples)
-    rows.require((rows.xywh[:, 2:] >= 0).all(axis=1), "a size is negative; write left, top, width, height in pixels")
+    rows.require(rows.xywh[:, 2:].min(axis=1) >= 0, "a size is negative; write left, top, width, height in pixels")
     class_ids = _class_ids(rows, dataset)
     xyxy = np.hstack([rows.xywh[:, :2], rows.xywh[:, :2] + rows.xywh[:, 2:]])
     order = np.argsort(rows.image, kind="stable")

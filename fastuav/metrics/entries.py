@@ -32,7 +32,7 @@ def admit(
     detections, samples = [detections[i] for i in images], [samples[i] for i in images]
 
     found = Boxes.of_images([d.xyxy for d in detections], [d.class_ids for d in detections])
-    scores = np.concatenate([np.zeros(0), *(d.scores for d in detections)])
+    scores = np.concatenate([np.zeros(0), *(d.scores for d in detections)], dtype=np.float64)
     _check(found, scores, samples, num_classes)
     objects = Boxes.of_images([s.boxes_xyxy for s in samples], [s.class_ids for s in samples])
     objects = replace(objects, area=_stated_areas(objects, samples))

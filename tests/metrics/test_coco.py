@@ -1,12 +1,16 @@
 """The coco and aitod protocols against pycocotools."""
 
+import json
+
 import numpy as np
 import pytest
 
 from fastuav.data.dataset import ANY_CLASS
+from fastuav.data.load import evaluation_split, load_dataset
+from fastuav.data.results import coco_records, read_results
 from fastuav.metrics import matching
 from fastuav.metrics.score import score
-from tests.support.scoring import as_coco, defined_mean, detected, labelled, run_pycocotools
+from tests.support.scoring import as_coco, defined_mean, detected, imitate_detector, labelled, run_pycocotools
 
 CLASSES = ("a", "b", "c", "never labelled", "never detected")
 AITOD_SIZES = [[0, 64], [64, 256], [256, 1024], [1024, 1e10]]
@@ -92,3 +96,22 @@ def test_a_region_of_any_class_excuses_detections_but_hides_no_object():
     in_region = [[50, 50, 10, 10, 0.9, 0], [50, 50, 10, 10, 0.9, 1]]
     scores = score([detected([*in_region, [500, 500, 10, 10, 0.5, 1]])], [sample], "ab", protocol="coco", split="val")
     assert (scores.per_class["a"].ap, scores.per_class["b"].ap) == (0, 1)
+
+
+@pytest.mark.parametrize("folder", ["cvat-coco", "roboflow-coco", "label-studio-coco"])
+def test_real_label_files_score_as_in_pycocotools(folder, real_data, tmp_path):
+    (file,) = (real_data / "exports" / folder).rglob("*.json")
+    dataset = load_dataset(file)
+    split, samples = evaluation_split(dataset, whole=True)
+    predictions = zip(imitate_detector(samples, len(dataset.classes), per_image=40), samples, strict=True)
+    records = [r for found, s in predictions for r in coco_records(found, s.image_id, dataset.category_ids)]
+    (tmp_path / "results.json").write_text(json.dumps(records))
+    detections = read_results(tmp_path / "results.json", dataset, samples)
+    scores = score(detections, samples, dataset.classes, protocol="coco", split=split)
+
+    labels = json.loads(file.read_bytes())
+    labels["categories"] = [category for category in labels["categories"] if category["id"] in dataset.category_ids]
+    for annotation in labels["annotations"]:
+        annotation["id"] += 1  # pycocotools takes a match with annotation 0 for no match
+    assert scores.ap > 0
+    assert_equal_to_pycocotools(scores, run_pycocotools(labels, records))

@@ -79,6 +79,14 @@ def test_best_f1_worked_by_hand(protocol):
     assert (scores.threshold, scores.precision, scores.recall, scores.f1) == (0.6, 0.75, 0.75, 0.75)
 
 
+@pytest.mark.parametrize(("protocol", "ap"), [("coco", 0.5), ("aitod", 0.5), ("visdrone", 1)])
+def test_equal_scores_go_by_image_id_or_for_visdrone_by_name(protocol, ap):
+    samples = [labelled([[*BOX, 0]], name="a.jpg", image_id=10), labelled(name="b.jpg", image_id=9)]
+    detections = [detected([[*BOX, 0.5, 0]])] * 2
+    for order in (1, -1):
+        assert score(detections, samples[::order], "a", protocol=protocol, split="val").ap == ap
+
+
 def test_a_chain_of_detections_that_each_wait_for_the_last():
     # Each detection prefers the object that the one before it takes, and has to settle for the next.
     objects = [[10 * i, 0, 100, 10, 0] for i in range(50)]

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from fastuav import ops as ops
     from fastuav.detections import Detections as Detections
     from fastuav.engine.detector import Detector as Detector
+    from fastuav.engine.score import score_predictions as score_predictions
     from fastuav.errors import InputError as InputError
     from fastuav.models.yolo import create_model as create_model
     from fastuav.nn.asff import ASFF as ASFF
@@ -34,6 +35,7 @@ _HOMES = {
     "MSConv": "nn.msconv",
     "Targets": "ops.targets",
     "create_model": "models.yolo",
+    "score_predictions": "engine.score",
     "use_backend": "ops.dispatch",
 }
 __all__ = ["ops"]

@@ -1,4 +1,4 @@
-"""The error that means "your input is wrong"."""
+"""The errors that the command line shows as one message, with no traceback."""
 
 
 class InputError(ValueError):
@@ -6,3 +6,11 @@ class InputError(ValueError):
 
     The command line prints the message alone and exits with status 2.
     """
+
+
+class DivergedError(RuntimeError):
+    """Training met a run of steps that were not finite."""
+
+
+class KernelError(RuntimeError):
+    """A kernel does not match its reference on this device."""

@@ -35,12 +35,16 @@ def decode(sample: Sample, long_side: int) -> NDArray[np.uint8]:
     return image
 
 
-def host_budget(processes: int) -> int:
-    """The bytes of images that each of this machine's training `processes` may keep in memory."""
+def available_memory(processes: int = 1) -> int:
+    """The bytes of host memory that each of this machine's training `processes` could still take."""
     used = psutil.Process().memory_info().rss * processes
-    available = min([psutil.virtual_memory().available, *(limit - used for limit in cgroup_limits())])
+    return max(min([psutil.virtual_memory().available, *(limit - used for limit in cgroup_limits())]), 0) // processes
+
+
+def host_budget(processes: int) -> int:
+    """The bytes of images that each of those processes may keep in memory."""
     # A third is enough: the system keeps what goes to disk in whatever memory training leaves free.
-    return max(available, 0) // (3 * processes)
+    return available_memory(processes) // 3
 
 
 def cgroup_limits(membership: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")) -> list[int]:

@@ -14,9 +14,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fastuav.data.augment import Plan
 from fastuav.data.cache import ImageCache, decode
 from fastuav.data.dataset import Sample
+from fastuav.data.plan import Plan
 from fastuav.ops.mosaic import paint
 
 Allocate = Callable[..., Tensor]

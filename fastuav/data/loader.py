@@ -16,11 +16,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fastuav.data.augment import Augmentation, Labels, Plan, sample_plan
+from fastuav.data.augmentation import Augmentation
 from fastuav.data.cache import ImageCache, host_budget
 from fastuav.data.dataset import Sample
 from fastuav.data.feeds import Feed, Order, PaintedFeed, ResidentFeed, StreamedFeed
 from fastuav.data.images import scaled_size
+from fastuav.data.plan import Labels, Plan, sample_plan
 from fastuav.data.upload import Uploader
 from fastuav.errors import InputError
 from fastuav.ops.dispatch import kernels_run_on, use_backend

@@ -8,9 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fastuav.nn.conv import Conv
-
-BINS = 16
-"""Each side of a box is a distribution over this many whole distances from the anchor, in cells."""
+from fastuav.ops.levels import BINS
 
 
 class HeadMaps(NamedTuple):

@@ -106,7 +106,7 @@ def use_triton(x: Tensor) -> bool:
 
 
 def opaque(fake: Callable[..., Any], mutates: tuple[str, ...] = ()) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
-    """Make a kernel's launcher one registered op under torch.compile, and leave it a plain call, which is cheaper, else.
+    """Make a kernel's launcher a registered op under torch.compile. Elsewhere it stays a cheaper plain call.
 
     `fake` takes the launcher's arguments and returns empty tensors with the shapes and strides of its results.
     `mutates` names the arguments that it writes to.

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from fastuav.data import cache, loader
-from fastuav.data.augment import Augmentation
+from fastuav.data.augmentation import Augmentation
 from fastuav.data.dataset import ANY_CLASS, Sample
 from fastuav.data.images import read_image
 from fastuav.data.loader import Batch, TrainLoader

@@ -5,14 +5,13 @@ scaled about its centre, shifted, flipped and recoloured. Coordinates are contin
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
-from numbers import Real
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fastuav.data.augmentation import Augmentation
 from fastuav.data.dataset import Sample
-from fastuav.errors import InputError
 from fastuav.ops.targets import IGNORED
 
 # An object that was scaled or cut stays a target only within these.
@@ -22,35 +21,6 @@ LEAST_AREA_LEFT = 0.1
 
 # Which tiles lie left of, and above, the point where the four meet.
 _BEFORE_JUNCTION = np.array([[1, 1], [0, 1], [1, 0], [0, 0]])
-
-
-@dataclass(frozen=True, kw_only=True)
-class Augmentation:
-    """How much training images vary. With every field at 0, an image is only letterboxed."""
-
-    mosaic: float = 1.0
-    """The chance that an image is joined with three others."""
-    scale: float = 0.5
-    """Images are scaled by a factor within this much of 1."""
-    translate: float = 0.1
-    """Images are shifted by up to this share of the training size, on each axis."""
-    hue: float = 0.015
-    """Hue is turned by up to this share of the colour wheel."""
-    saturation: float = 0.7
-    """Saturation is multiplied by a factor within this much of 1."""
-    value: float = 0.4
-    """Brightness is multiplied by a factor within this much of 1."""
-    flip: float = 0.5
-    """The chance that left and right are swapped."""
-    flip_vertical: float = 0.0
-    """The chance that top and bottom are swapped."""
-
-    def __post_init__(self) -> None:
-        for field in fields(self):
-            given = getattr(self, field.name)
-            most = 0.99 if field.name == "scale" else 1  # a scale of 1 could shrink an image to nothing
-            if not isinstance(given, Real) or not 0 <= float(given) <= most:
-                raise InputError(f"{field.name} must be a number from 0 to {most}; got {given!r}")
 
 
 @dataclass(frozen=True, kw_only=True)

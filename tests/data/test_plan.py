@@ -6,8 +6,9 @@ import cv2
 import numpy as np
 import pytest
 
-from fastuav.data.augment import Augmentation, Labels, Plan, sample_plan
+from fastuav.data.augmentation import Augmentation
 from fastuav.data.dataset import ANY_CLASS, Sample
+from fastuav.data.plan import Labels, Plan, sample_plan
 from fastuav.errors import InputError
 from fastuav.ops.targets import IGNORED
 

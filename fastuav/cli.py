@@ -1,0 +1,219 @@
+"""The command line: parses arguments, calls the engine, prints. Each command imports only what it needs."""
+
+import dataclasses
+import inspect
+import json
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich import box
+from rich.console import Console, Group, RenderableType
+from rich.table import Table
+
+from fastuav import __version__
+from fastuav.console import notice
+from fastuav.engine.config import PredictConfig, ScoreConfig, TrainConfig, ValConfig
+from fastuav.errors import DivergedError, InputError, KernelError
+from fastuav.metrics.scores import report
+from fastuav.settings import Settings
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"max_content_width": 120},
+)
+
+Data = Annotated[Path, typer.Argument(metavar="DATA", help="A VisDrone, COCO, YOLO or Pascal VOC folder or file.")]
+WeightsFile = Annotated[str, typer.Argument(metavar="WEIGHTS", help="A .safetensors file from `fastuav train`.")]
+Out = Annotated[Path | None, typer.Option(help="The folder to write to. Default: a new one under runs/.")]
+Device = Annotated[str, typer.Option(help="auto, cpu, cuda or a card such as cuda:1.")]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
+
+
+def _with_options(settings: type[Settings]) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Give a command's `**options` one option for each field of `settings`."""
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        signature = inspect.signature(command)
+        parameters = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
+        for field in dataclasses.fields(settings):
+            annotation = Annotated[field.type, typer.Option(help=field.metadata["help"])]  # type: ignore[name-defined]
+            kind = inspect.Parameter.KEYWORD_ONLY
+            parameters.append(inspect.Parameter(field.name, kind, default=field.default, annotation=annotation))
+        command.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+        command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return command
+
+    return decorate
+
+
+def _show(for_people: RenderableType, for_programs: object = None, as_json: bool = False) -> None:
+    if as_json:
+        print(json.dumps(for_programs, allow_nan=False))
+    else:
+        Console(markup=False, emoji=False, highlight=False).print(for_people)
+
+
+def _facts(facts: dict[str, Any]) -> Table:
+    table = Table.grid(padding=(0, 2))
+    for name, value in facts.items():
+        if isinstance(value, list):
+            value = ", ".join(map(str, value))
+        table.add_row(name, format(value, {int: ",", float: ".2f"}.get(type(value), "")))
+    return table
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _program(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Find small objects in drone images with ADA-YOLO and MSConv-YOLO."""
+
+
+@app.command()
+def demo(out: Out = None, device: Device = "auto") -> None:
+    """Train ADA-YOLO on drawn scenes, score it and save pictures. Needs no download and no GPU."""
+    from fastuav.engine.demo import demo
+
+    _show(report(demo(out, device)))
+
+
+@app.command()
+@_with_options(TrainConfig)
+def train(data: Data, out: Out = None, **options: Any) -> None:
+    """Train a detector."""
+    config = TrainConfig.from_options(options)
+    from fastuav.engine.train import train
+
+    train(data, config, out)
+
+
+@app.command()
+def resume(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The run's folder.")],
+    data: Annotated[Path | None, typer.Option(help="Where the data set is now, if it has moved.")] = None,
+    device: Annotated[str | None, typer.Option(help="Another device than the run's.")] = None,
+) -> None:
+    """Go on with a run from its last finished epoch."""
+    from fastuav.engine.train import resume
+
+    resume(folder, data, device)
+
+
+@app.command()
+@_with_options(ValConfig)
+def val(weights: WeightsFile, data: Data, as_json: Json = False, **options: Any) -> None:
+    """Score weights on labelled images."""
+    from fastuav.engine.detector import Detector
+
+    scores = Detector(weights).val(data, **options)
+    cost = (
+        f"{scores.parameters:,} parameters, {scores.gflops:.2f} GFLOPs at {scores.imgsz} px, "
+        f"{scores.images_per_second:.1f} images/s on {scores.device}"
+    )
+    _show(Group(report(scores), cost), scores.to_dict(), as_json)
+
+
+@app.command()
+@_with_options(ScoreConfig)
+def score(
+    predictions: Annotated[Path, typer.Argument(help="A folder of VisDrone result files, or a COCO results file.")],
+    data: Data,
+    as_json: Json = False,
+    **options: Any,
+) -> None:
+    """Score any tool's predictions."""
+    from fastuav.engine.score import score_predictions
+
+    scores = score_predictions(predictions, data, **options)
+    _show(report(scores), scores.to_dict(), as_json)
+
+
+@app.command()
+@_with_options(PredictConfig)
+def predict(
+    weights: WeightsFile,
+    sources: Annotated[list[str], typer.Argument(metavar="SOURCE...", help="Images, folders or patterns.")],
+    out: Out = None,
+    **options: Any,
+) -> None:
+    """Find objects in images, and draw or list them."""
+    from fastuav.engine.detector import Detector
+
+    for _ in Detector(weights).stream(sources, out=out, **options | {"format": options["format"] or "image"}):
+        pass
+
+
+@app.command("inspect")
+def inspect_data(
+    data: Data,
+    imgsz: Annotated[int, typer.Option(help="The size to give objects' sizes at.")] = 640,
+    out: Annotated[
+        Path | None, typer.Option(help="The folder for the sheet of labelled images. Default: a new one under runs/.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Show what was understood of a data set, and draw some of its labels."""
+    from fastuav.data import summary
+    from fastuav.data.images import write_image
+    from fastuav.data.load import load_dataset
+    from fastuav.engine.files import output_folder, refuse_existing
+
+    dataset = load_dataset(data)
+    facts = summary.summarize(dataset, imgsz)
+    _show(summary.report(facts), facts, as_json)
+    if out or not as_json:
+        picture = summary.label_sheet(dataset)
+        sheet = output_folder(out, "inspect") / "labels.jpg"
+        refuse_existing(sheet)
+        write_image(sheet, picture)
+        notice(f"Some images with their labels are in {sheet}")
+
+
+@app.command()
+def info(
+    model: Annotated[str, typer.Argument(metavar="NAME|WEIGHTS", help="A model's name, or a weights file.")],
+    classes: Annotated[int | None, typer.Option(help="How many classes the named model has. Default: 10.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Show a model's parameters, and its GFLOPs at 640 px."""
+    from fastuav.engine.detector import Detector
+
+    facts = Detector(model).info(classes)
+    _show(_facts(facts), facts, as_json)
+
+
+@app.command()
+def doctor(device: Device = "auto") -> None:
+    """Say which device and back end will be used, and check each op there against its reference."""
+    from fastuav.engine import doctor
+    from fastuav.engine.devices import pick_device
+
+    place = pick_device(device)
+    _show(_facts(doctor.environment(place)))
+    outcomes = doctor.examine(place, doctor.dtypes_used_on(place))
+    table = Table("op, forward and backward", "dtype", "error", "limit", "", box=box.SIMPLE_HEAD)
+    for each in outcomes:
+        dtype = str(each.dtype).removeprefix("torch.")
+        table.add_row(each.op, dtype, f"{each.error:.1e}", f"{each.limit:.0e}", "ok" if each.passed else "WRONG")
+    _show(table)
+    doctor.require_passed(outcomes, place)
+
+
+def main() -> None:
+    try:
+        app(prog_name="fastuav")
+    except (InputError, DivergedError, KernelError, OSError) as error:
+        notice(f"fastuav: {error}")
+        sys.exit(2 if isinstance(error, InputError) else 1)

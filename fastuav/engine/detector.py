@@ -1,0 +1,107 @@
+"""One object that trains, scores and predicts."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self
+
+from fastuav.detections import Detections
+from fastuav.engine.config import PredictConfig, TrainConfig, ValConfig
+from fastuav.engine.devices import pick_device
+from fastuav.engine.frames import Source
+from fastuav.engine.info import describe_model
+from fastuav.engine.predict import predict
+from fastuav.engine.predictor import Predictor
+from fastuav.engine.run import Run
+from fastuav.engine.train import resume, train
+from fastuav.engine.val import ValScores, validate
+from fastuav.engine.weights import Weights
+from fastuav.errors import InputError
+from fastuav.models.architecture import Architecture
+from fastuav.models.yolo import YOLO, create_model
+
+
+class Detector:
+    """A model name such as "ada-yolo", ready to train, or a weights file, ready to use or to train further.
+
+    Each method takes its command's options as keyword arguments: `--box-loss siou` is `box_loss="siou"`.
+    """
+
+    def __init__(self, model: str | Path = "ada-yolo") -> None:
+        self._weights: Weights | None = None
+        self._file: Path | None = None
+        self._predictor: tuple[object, Predictor] | None = None
+        if Path(model).suffix or Path(model).name != str(model) or Path(model).is_file():
+            self._load(Path(model))
+        else:
+            self.name = Architecture.parse(str(model)).name
+
+    def __repr__(self) -> str:
+        return f"Detector({str(self._file or self.name)!r})"
+
+    def _load(self, file: Path) -> None:
+        self._weights, self._file, self._predictor = Weights.load(file), file, None
+        self.name = self._weights.model.architecture.name
+
+    @property
+    def _trained(self) -> Weights:
+        if self._weights is None:
+            raise InputError(
+                f"{self.name} is a model's name, and has no weights yet; train it first, "
+                f"or name a weights file such as runs/{self.name}/best.safetensors"
+            )
+        return self._weights
+
+    @property
+    def model(self) -> YOLO:
+        """The trained network."""
+        self._predictor = None  # the caller may change it
+        return self._trained.model
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return self._trained.classes
+
+    def train(self, data: str | Path, *, out: str | Path | None = None, **options: Any) -> Run:
+        """Train in a new run folder, from this detector's weights if it has any. It then holds the run's best."""
+        config = TrainConfig.from_options(options)
+        config = replace(config, model=config.model or self.name)
+        if config.weights or self._file is None:
+            run = train(data, config, out)
+        else:
+            run = train(data, replace(config, weights=str(self._file)), out, self._weights)
+        if run.best.exists():  # on a cluster, only the first machine has the run
+            self._load(run.best)
+        return run
+
+    @classmethod
+    def resume(cls, folder: str | Path, *, data: str | Path | None = None, device: str | None = None) -> Self:
+        """Finish a run that was stopped, and return its best detector."""
+        return cls(resume(folder, data, device).best)
+
+    def val(self, data: str | Path, **options: Any) -> ValScores:
+        """Score the weights on a labelled split."""
+        return validate(self._trained, data, ValConfig.from_options(options))
+
+    def predict(self, source: Source, *, out: str | Path | None = None, **options: Any) -> list[Detections]:
+        """Find objects in images: a file, a folder, a pattern, an HWC BGR array, or a list of these.
+
+        Files are written only if `out` or `format` is given.
+        """
+        return list(self.stream(source, out=out, **options))
+
+    def stream(self, source: Source, *, out: str | Path | None = None, **options: Any) -> Iterator[Detections]:
+        """`predict`, one result at a time."""
+        config = PredictConfig.from_options(options)
+        setup = pick_device(config.device), config.precision, config.batch
+        if self._predictor is None or self._predictor[0] != setup:
+            self._predictor = setup, Predictor(self._trained, *setup)
+        return predict(self._trained, self._predictor[1], source, config, out)
+
+    def info(self, classes: int | None = None) -> dict[str, Any]:
+        """The network's size and cost. For a model name, `classes` is how many it would have; 10 by default."""
+        if self._weights is None:
+            return describe_model(create_model(self.name) if classes is None else create_model(self.name, classes))
+        if classes not in (None, len(self.classes)):
+            raise InputError(f"{self._file} has {len(self.classes)} classes; --classes goes with a model's name")
+        return describe_model(self._weights.model) | {"classes": list(self.classes), "imgsz": self._weights.imgsz}

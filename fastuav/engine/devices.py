@@ -1,0 +1,69 @@
+"""Which device and number format the work runs in."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+
+import torch
+
+from fastuav.errors import InputError
+
+_DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+
+
+def pick_device(name: str) -> torch.device:
+    """`auto`, `cpu`, `cuda`, `cuda:1` or `1`. With no number, each process that torchrun starts takes its own card."""
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    match = re.fullmatch(r"auto|cuda|(?:cuda:)?(\d+)", name)
+    if not match:
+        raise InputError(
+            f"device must be auto, cpu, cuda or a card such as cuda:1; got {name!r}. "
+            "For several cards, start `torchrun --nproc-per-node N -m fastuav train ...`"
+        )
+    index = int(match[1] or os.environ.get("LOCAL_RANK", 0))
+    if index >= torch.cuda.device_count():
+        raise InputError(
+            f"there is no device cuda:{index}: PyTorch sees {torch.cuda.device_count()} CUDA cards; try --device cpu"
+        )
+    return torch.device("cuda", index)
+
+
+def pick_dtype(precision: str, device: torch.device, *, training: bool) -> torch.dtype:
+    """A card trains in bfloat16 where it has it, and predicts in float16, which has three more bits."""
+    if precision != "auto":
+        return _DTYPES[precision]
+    if device.type != "cuda":
+        return torch.float32
+    return torch.bfloat16 if training and torch.cuda.get_device_capability(device) >= (8, 0) else torch.float16
+
+
+@contextlib.contextmanager
+def working_on(device: torch.device) -> Iterator[None]:
+    """Set a card up for training, for the length of the block."""
+    if device.type != "cuda":
+        yield
+        return
+    cudnn = torch.backends.cudnn
+    was_tuning, cudnn.benchmark = cudnn.benchmark, not torch.are_deterministic_algorithms_enabled()
+    try:
+        torch.cuda.synchronize(device)
+        # A graph cannot be captured in the default stream, nor hold autograd nodes that were made in another one.
+        with torch.cuda.device(device), torch.cuda.stream(torch.cuda.Stream(device)):
+            yield
+        torch.cuda.synchronize(device)
+    finally:
+        cudnn.benchmark = was_tuning
+
+
+def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
+    # The cache of cast weights is not allowed in a CUDA graph. Meta tensors, on which tests count, have no autocast.
+    kind = "cuda" if device.type == "cuda" else "cpu"
+    return torch.autocast(kind, dtype, enabled=dtype != torch.float32, cache_enabled=False)
+
+
+def describe(device: torch.device) -> str:
+    if device.type == "cuda":
+        return f"{torch.cuda.get_device_name(device)} ({device})"
+    return f"the CPU ({torch.get_num_threads()} threads)"

@@ -1,0 +1,46 @@
+"""Writing files so that nothing is lost: whole or not at all, and into folders of their own."""
+
+import itertools
+import os
+from pathlib import Path
+
+from fastuav.errors import InputError
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """After a kill or a full disk, `path` holds either its old content or all of the new."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from error
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def refuse_existing(path: Path) -> None:
+    if path.exists():
+        raise InputError(f"{path} exists and would be overwritten; choose another --out")
+
+
+def output_folder(out: str | Path | None, default_name: str) -> Path:
+    """Make the folder `out`, or else the first of runs/NAME, runs/NAME-2, ... that does not exist yet."""
+    folder = Path("runs") if out is None else Path(out).expanduser()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except (FileExistsError, NotADirectoryError, PermissionError) as error:
+        raise InputError(f"cannot make the folder {folder}: {error.strerror}; choose another with --out") from error
+    if out is not None:
+        return folder
+    for number in itertools.count(1):
+        fresh = folder / (default_name if number == 1 else f"{default_name}-{number}")
+        try:
+            fresh.mkdir()
+        except FileExistsError:
+            continue
+        break
+    return fresh

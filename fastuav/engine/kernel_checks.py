@@ -1,0 +1,133 @@
+"""Each op on small seeded inputs, so that its result on a device can be held against its float64 reference."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fastuav.nn.detection_loss import DetectionLoss
+from fastuav.ops.asff import asff_fuse
+from fastuav.ops.dispatch import use_backend
+from fastuav.ops.dysample import dysample
+from fastuav.ops.mosaic import mosaic
+from fastuav.ops.msconv import msconv_fuse
+from fastuav.ops.norm_act import norm_act
+from fastuav.ops.targets import IGNORED, PADDING, Targets
+from fastuav.ops.tolerance import TOLERANCE
+
+# A card's exp, log and division are good to a few parts in a million, and the assigner takes a sixth power of them.
+_LEAST_LIMIT = 1e-4
+# OpenCV, the mosaic's reference, rounds to bytes twice.
+_MOSAIC_LIMIT = 2 / 255
+
+
+class Outcome(NamedTuple):
+    op: str
+    dtype: torch.dtype
+    error: float
+    """The largest difference in any output or gradient, as a share of that tensor's largest value."""
+    limit: float
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= self.limit  # false for NaN
+
+
+class _Inputs:
+    """Gives the same values, rounded to `dtype`, to the run under test and to the `exact` one on the CPU."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, exact: bool) -> None:
+        self.device = torch.device("cpu") if exact else device
+        self._rounding, self._exact = dtype, exact
+        self.dtype = torch.float64 if exact else dtype
+        self.leaves: list[Tensor] = []
+        self._generator = torch.Generator().manual_seed(0)
+
+    def noise(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator).to(self._rounding).to(self.device, self.dtype)
+
+    def map(self, *shape: int) -> Tensor:
+        self.leaves.append(self.noise(*shape).contiguous(memory_format=torch.channels_last).requires_grad_())
+        return self.leaves[-1]
+
+    def layer(self, layer: nn.Module) -> nn.Module:
+        """`layer` with seeded parameters, which stay float32 in the run under test, as under autocast."""
+        layer.to(self.device, torch.float64 if self._exact else torch.float32)
+        for parameter in layer.parameters():
+            parameter.data.copy_(self.noise(*parameter.shape) / 4)
+            self.leaves.append(parameter)
+        return layer
+
+
+def _dysample(inputs: _Inputs) -> Sequence[Tensor]:
+    return [dysample(inputs.map(2, 32, 5, 7), *inputs.layer(nn.Conv2d(32, 32, 1)).parameters())]  # type: ignore[arg-type]
+
+
+def _asff(inputs: _Inputs) -> Sequence[Tensor]:
+    return [asff_fuse([inputs.map(2, 32, 9, 7) for _ in range(4)], inputs.map(2, 4, 9, 7))]
+
+
+def _msconv(inputs: _Inputs) -> Sequence[Tensor]:
+    norms = [inputs.layer(nn.BatchNorm2d(16)) for _ in range(4)]
+    attention = inputs.layer(nn.Conv2d(64, 4, 1)), inputs.layer(nn.Conv2d(4, 64, 1))
+    return [msconv_fuse([inputs.map(2, 16, 9, 7) for _ in norms], norms, *attention)]  # type: ignore[arg-type]
+
+
+def _norm_act(inputs: _Inputs) -> Sequence[Tensor]:
+    norm = inputs.layer(nn.BatchNorm2d(32))
+    return [norm_act(inputs.map(2, 32, 19, 17), norm, inputs.map(2, 32, 19, 17)), norm.get_buffer("running_var")]  # type: ignore[arg-type]
+
+
+def _loss(inputs: _Inputs) -> Sequence[Tensor]:
+    strides = (8, 16, 32)
+    maps = [[inputs.map(2, channels, 64 // stride, 96 // stride) for stride in strides] for channels in (64, 10)]
+    rows = [
+        (3.0, 2.0, 61.0, 58.5, 1, 0),
+        (12.5, 9.0, 83.0, 63.0, 7, 0),
+        (30.0, 11.0, 90.0, 50.0, 0, 1),
+        (0.0, 0.0, 30.0, 40.0, IGNORED, 1),
+        (0.0, 0.0, 0.0, 0.0, 0, PADDING),
+    ]
+    table = torch.tensor(rows, device=inputs.device)
+    targets = Targets(table[:, :4].contiguous(), table[:, 4].long(), table[:, 5].long())
+    return [DetectionLoss(strides).to(inputs.device)(maps, targets)[0]]
+
+
+def _mosaic(inputs: _Inputs) -> Sequence[Tensor]:
+    pool = torch.arange(2 * 16 * 16 * 3) * 37 % 256
+    tiles = torch.tensor([[[0, 48, 0, 0, 16, 16], [768, 48, 16, 8, 32, 24], [0] * 6, [0] * 6]])
+    warps = torch.tensor([[-0.5, 1.0, 26.25, -3.5, 0.0, 1.0, 1.0]])
+    return [mosaic(*(t.to(inputs.device) for t in (pool.byte(), tiles, warps)), 32, inputs.dtype)]  # type: ignore[call-arg]
+
+
+_OPS: dict[str, Callable[[_Inputs], Sequence[Tensor]]] = {
+    "DySample": _dysample,
+    "ASFF": _asff,
+    "MSConv": _msconv,
+    "batch norm and SiLU": _norm_act,
+    "assigner and loss": _loss,
+    "mosaic": _mosaic,
+}
+
+
+def _results(op: Callable[[_Inputs], Sequence[Tensor]], inputs: _Inputs) -> list[Tensor]:
+    outputs = list(op(inputs))
+    if inputs.leaves:
+        outputs += torch.autograd.grad(outputs[0], inputs.leaves, inputs.noise(*outputs[0].shape).to(outputs[0]))
+    return [tensor.detach().cpu().double() for tensor in outputs]
+
+
+def check_ops(device: torch.device, dtype: torch.dtype) -> list[Outcome]:
+    """Run every op forward and backward on `device`, on the current back end."""
+    outcomes = []
+    for name, op in _OPS.items():
+        with torch.random.fork_rng(devices=[]), torch.enable_grad():
+            actual = _results(op, _Inputs(device, dtype, exact=False))
+            with use_backend("reference"):
+                expected = _results(op, _Inputs(device, dtype, exact=True))
+        errors = [(a - e).abs().max() / e.abs().max().clamp(min=1e-30) for a, e in zip(actual, expected, strict=True)]
+        # The tests allow the tolerance twice at a tensor's largest value: once as relative and once as absolute.
+        limit = max(2 * TOLERANCE[dtype], _MOSAIC_LIMIT if op is _mosaic else _LEAST_LIMIT)
+        outcomes.append(Outcome(name, dtype, torch.stack(errors).max().item(), limit))
+    return outcomes

@@ -1,0 +1,47 @@
+"""How many images a training step has room for."""
+
+import copy
+
+import torch
+from torch import Tensor
+
+from fastuav.data.cache import available_memory
+from fastuav.models.yolo import YOLO
+from fastuav.ops.dispatch import current_backend, use_backend
+
+_PROBE_SIZE = 64
+# Beside what the forward pass saves: the backward pass's own maps, workspaces, and gaps between allocations.
+_OVERHEAD = 2.0
+# The weights, their average, three flat buffers of the optimiser, the gradients, and the copy that is validated.
+_COPIES_OF_WEIGHTS = 7
+
+
+def free_memory(device: torch.device, processes: int) -> int:
+    if device.type != "cuda":
+        return available_memory(processes)
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info(device)[0]
+
+
+def bytes_per_image(model: YOLO, imgsz: int, dtype: torch.dtype) -> int:
+    """An estimate of a step's memory for each image. It is counted, not tried: some drivers swap where others fail."""
+    probe = copy.deepcopy(model).train()
+
+    def saved_elements(batch: int) -> int:
+        saved: dict[int, Tensor] = {}
+        with (
+            use_backend("reference" if current_backend() == "reference" else "auto"),  # never the interpreter
+            torch.enable_grad(),
+            torch.autograd.graph.saved_tensors_hooks(
+                lambda t: saved.update({t.untyped_storage().data_ptr(): t.detach()}), lambda _: torch.empty(0)
+            ),
+        ):
+            probe(torch.zeros(batch, 3, _PROBE_SIZE, _PROBE_SIZE).contiguous(memory_format=torch.channels_last))
+        return sum(t.untyped_storage().nbytes() for t in saved.values()) // 4
+
+    elements = (saved_elements(2) - saved_elements(1)) * (imgsz / _PROBE_SIZE) ** 2
+    return int(_OVERHEAD * elements * dtype.itemsize)
+
+
+def bytes_of_state(model: YOLO) -> int:
+    return _COPIES_OF_WEIGHTS * sum(parameter.nbytes for parameter in model.parameters())

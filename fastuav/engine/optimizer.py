@@ -1,0 +1,139 @@
+"""Nesterov SGD with accumulation, clipping, loss scaling and the weight average, with no decision on the host.
+
+A network's state lies in one flat tensor, so an update is a few launches however many layers there are. Whether to
+update, and whether to skip a batch, are factors of 0 or 1 on the device, so that every step runs the same launches.
+"""
+
+import copy
+import itertools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from fastuav.engine.schedule import Rates
+from fastuav.models.yolo import YOLO
+
+_ALIGNMENT = 16  # elements; cuDNN's and Triton's wide loads need aligned tensors
+_SCALE_START, _SCALE_DOUBLES_AFTER = 1024.0, 2000
+
+
+def _groups(model: nn.Module) -> list[dict[str, Tensor]]:
+    """The floating-point state as decayed weights, norm weights, biases and batch-norm statistics."""
+    trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    return [
+        {name: p for name, p in trained.items() if p.ndim > 1},
+        {name: p for name, p in trained.items() if p.ndim <= 1 and not name.endswith("bias")},
+        {name: p for name, p in trained.items() if p.ndim <= 1 and name.endswith("bias")},
+        {name: b for name, b in model.named_buffers() if name.endswith(("running_mean", "running_var"))},
+    ]
+
+
+def _room(tensor: Tensor) -> int:
+    return -(-tensor.numel() // _ALIGNMENT) * _ALIGNMENT
+
+
+def _views(flat: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
+    starts = itertools.accumulate(map(_room, tensors), initial=0)
+    return [flat.as_strided(t.shape, t.stride(), start) for t, start in zip(tensors, starts, strict=False)]
+
+
+def _flatten(model: nn.Module) -> Tensor:
+    """Move the model's state into one tensor, of which its parameters and statistics become views."""
+    tensors = [tensor for group in _groups(model) for tensor in group.values()]
+    flat = tensors[0].new_zeros(sum(map(_room, tensors)))
+    for tensor, view in zip(tensors, _views(flat, tensors), strict=True):
+        tensor.data = view.copy_(tensor.detach())
+    return flat
+
+
+class Optimizer:
+    """Updates `model` and `self.average`, its moving average. Neither may change device or layout afterwards."""
+
+    def __init__(self, model: YOLO, criterion: nn.Module, *, max_norm: float, scale_loss: bool) -> None:
+        self.model, self.criterion = model, criterion
+        self.average = copy.deepcopy(model).eval()
+        self._max_norm, self._scale_loss = max_norm, scale_loss
+        self._state, self._average_state = _flatten(model), _flatten(self.average)
+
+        groups = _groups(model)
+        self._parameters = groups[0] | groups[1] | groups[2]
+        self._decayed, self._first_bias, trained, _ = itertools.accumulate(sum(map(_room, g.values())) for g in groups)
+        self._weights, self._statistics = self._state[:trained], self._state[trained:]
+        self._fresh, self._gradient, self._velocity = (torch.zeros_like(self._weights) for _ in range(3))
+        self._fresh_views = _views(self._fresh, list(self._parameters.values()))
+        self._running = [self._statistics, *criterion.buffers()]
+        self._running_before = [tensor.clone() for tensor in self._running]
+
+        self.loss_scale = self._state.new_full((), _SCALE_START if scale_loss else 1.0)
+        self._good_streak = self._state.new_zeros(())
+        self._pending = self._state.new_zeros(())
+        self.bad_streak = self._state.new_zeros(())
+        """How many batches in a row were skipped, up to now."""
+
+    def backward(self, loss: Tensor) -> Tensor:
+        """Add the gradient of `loss` to the sum. If anything is not finite, leave all as it was and return false."""
+        # 0 * inf is NaN: this spoils the gradient, and through it the other processes', so that all skip together.
+        poison = 0 * (loss.detach() + self._statistics.sum())
+        (loss * (self.loss_scale + poison)).backward()
+        with torch.no_grad():
+            torch._foreach_copy_(self._fresh_views, [p.grad for p in self._parameters.values()])  # type: ignore[misc]
+            self.model.zero_grad()
+            if self._scale_loss:
+                self._fresh /= self.loss_scale
+            finite = torch.linalg.vector_norm(self._fresh).isfinite()
+            self._gradient += self._fresh.masked_fill_(~finite, 0)
+            for now, before in zip(self._running, self._running_before, strict=True):
+                torch.where(finite, now, before, out=now)
+            self._count(finite)
+        return finite
+
+    def _count(self, finite: Tensor) -> None:
+        self._pending += finite
+        self.bad_streak.add_(1).mul_(~finite)
+        if self._scale_loss:
+            self._good_streak.add_(1).mul_(finite)
+            doubles = self._good_streak >= _SCALE_DOUBLES_AFTER
+            self._good_streak.mul_(~doubles)
+            self.loss_scale.mul_(torch.where(finite, 1.0 + doubles, 0.5))
+
+    @torch.no_grad()
+    def step(self, rates: Rates[Tensor]) -> None:
+        """End a batch: where `rates.update` is 1, apply the summed gradient and move the average."""
+        self._statistics.copy_(self._running_before[0].lerp(self._statistics, rates.norm_boost))
+        torch._foreach_copy_(self._running_before, self._running)
+
+        go = rates.update * (self._pending > 0)
+        clip = (self._max_norm / (torch.linalg.vector_norm(self._gradient) + 1e-6)).clamp_(max=1)
+        change = torch.mul(self._gradient, clip * go, out=self._fresh)
+        change[: self._decayed].addcmul_(self._weights[: self._decayed], rates.weight_decay * go)
+        torch.addcmul(change, self._velocity, rates.momentum * go + (1 - go), out=self._velocity)
+        change.addcmul_(self._velocity, rates.momentum)
+        self._weights[: self._first_bias].addcmul_(change[: self._first_bias], -rates.lr * go)
+        self._weights[self._first_bias :].addcmul_(change[self._first_bias :], -rates.bias_lr * go)
+        self._average_state.lerp_(self._state, rates.average_share * go)
+        self._gradient *= 1 - go
+        self._pending *= 1 - go
+
+    def state(self) -> dict[str, Tensor]:
+        """All that lasts from one epoch to the next, by name. The tensors are live: writing to them sets the state."""
+        velocities = _views(self._velocity, list(self._parameters.values()))
+        return {
+            **self.model.state_dict(prefix="model."),
+            **self.average.state_dict(prefix="average."),
+            **self.criterion.state_dict(prefix="criterion."),
+            **{f"velocity.{name}": view for name, view in zip(self._parameters, velocities, strict=True)},
+            "loss_scale": self.loss_scale,
+            "good_streak": self._good_streak,
+            "bad_streak": self.bad_streak,
+        }
+
+    def load(self, state: dict[str, Tensor]) -> None:
+        for name, tensor in self.state().items():
+            if name != "loss_scale" or self._scale_loss:
+                tensor.copy_(state[name])
+        torch._foreach_copy_(self._running_before, self._running)
+
+    def process_local_state(self) -> list[Tensor]:
+        """The tensors that depend on which images this process saw."""
+        return [*self._running, *self._running_before, self._average_state]

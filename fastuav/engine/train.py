@@ -1,0 +1,93 @@
+"""Starting and resuming runs: settles the data, the model, the settings and the folder, then hands over to the loop."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from fastuav.console import notice
+from fastuav.data.dataset import Dataset
+from fastuav.data.load import load_dataset, training_splits
+from fastuav.engine.config import RECIPES, TrainConfig
+from fastuav.engine.devices import pick_device, pick_dtype, working_on
+from fastuav.engine.doctor import check_kernels_once
+from fastuav.engine.loop import Loop
+from fastuav.engine.memory import bytes_of_state, bytes_per_image, free_memory
+from fastuav.engine.run import Run
+from fastuav.engine.team import join_team
+from fastuav.engine.weights import Weights
+from fastuav.errors import InputError
+from fastuav.models.yolo import YOLO, create_model
+
+
+def train(data: str | Path, config: TrainConfig, out: str | Path | None = None, start: Weights | None = None) -> Run:
+    """Train in a new run. `start` stands in for the file that `config.weights` names."""
+    if config.weights:
+        start = start or Weights.load(config.weights)
+        config = replace(config, weights=str(Path(config.weights).expanduser().absolute()))
+    config = config.with_recipe(start.model.architecture.name if start else "ada-yolo", start.imgsz if start else 640)
+    return _train(data, config, start, out, resumed=None)
+
+
+def resume(folder: str | Path, data: str | Path | None = None, device: str | None = None) -> Run:
+    """Go on from the run's last finished epoch. `data` and `device` replace the recorded ones."""
+    run = Run(folder)
+    recorded_data, config = run.read_config()
+    config = replace(config, device=device or config.device).with_recipe("ada-yolo", 640)
+    if data is None and not Path(recorded_data).exists():
+        raise InputError(f"the run's data set is no longer at {recorded_data}; say where it is with --data")
+    start = Weights.load(config.weights) if config.weights and run.load_checkpoint() is None else None
+    return _train(data or recorded_data, config, start, None, resumed=run)
+
+
+def _train(
+    data: str | Path, config: TrainConfig, start: Weights | None, out: str | Path | None, resumed: Run | None
+) -> Run:
+    assert config.imgsz and config.recipe
+    device = pick_device(config.device)
+    dtype = pick_dtype(config.precision, device, training=True)
+    with working_on(device), join_team(device) as team:
+        if out is not None:
+            team.from_leader(Run(out).check_unused)
+        dataset = load_dataset(data)
+        train_samples, val_samples = training_splits(dataset, config.val)
+        model = _initial_model(config, dataset, start)
+        check_kernels_once(device, dtype)
+
+        per_image = bytes_per_image(model, config.imgsz, dtype)
+        free = free_memory(device, team.size) - bytes_of_state(model)
+        sizes = {"images": len(train_samples), "processes": team.size}
+        wanted, config = (
+            config.fitted(**sizes, room=2**31),
+            config.fitted(**sizes, room=min(team.gather(free // per_image))),
+        )
+        assert config.batch
+        if config.batch != wanted.batch:
+            notice(
+                f"The recipe's batch of {RECIPES[config.recipe]['batch']} does not fit in {free / 2**30:.1f} GiB: "
+                f"summing the gradients of batches of {config.batch} instead."
+            )
+
+        run = resumed or team.from_leader(lambda: Run.create(out, dataset.path, config))
+        spare = max(free - per_image * config.batch // team.size, 0)
+        try:
+            Loop(run, config, dataset, team, device, dtype).train(model, train_samples, val_samples, spare)
+        except torch.OutOfMemoryError as error:
+            raise InputError(
+                f"a batch of {config.batch} at {config.imgsz} px does not fit on {device}; "
+                f"lower `batch` in {run.folder / 'config.yaml'}, then: fastuav resume {run.folder}"
+            ) from error
+        except KeyboardInterrupt:
+            notice(f"Stopped. To go on: fastuav resume {run.folder}")
+            raise
+    return run
+
+
+def _initial_model(config: TrainConfig, dataset: Dataset, start: Weights | None) -> YOLO:
+    assert config.model
+    with torch.random.fork_rng(devices=[]):  # the caller's random state stays as it was
+        torch.default_generator.manual_seed(config.seed)
+        model = create_model(config.model, len(dataset.classes))
+    if start:
+        start.start(model, dataset.classes)
+    return model

@@ -1,0 +1,121 @@
+"""Scoring weights on labelled images."""
+
+import dataclasses
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from fastuav.console import image_progress, notice
+from fastuav.data.cache import available_memory, decode
+from fastuav.data.dataset import Dataset, Sample
+from fastuav.data.load import evaluation_split, load_dataset
+from fastuav.detections import Detections
+from fastuav.engine.config import ValConfig
+from fastuav.engine.devices import describe, pick_device
+from fastuav.engine.frames import Frame, ahead
+from fastuav.engine.info import count_gflops, count_parameters
+from fastuav.engine.predictor import Predictor
+from fastuav.engine.team import Team
+from fastuav.engine.weights import Weights
+from fastuav.errors import InputError
+from fastuav.metrics.protocols import PROTOCOLS
+from fastuav.metrics.score import score
+from fastuav.metrics.scores import Scores
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ValScores(Scores):
+    """The scores of a network, with its size and speed."""
+
+    imgsz: int
+    parameters: int
+    gflops: float
+    """For a square image of `imgsz` pixels."""
+    images_per_second: float
+    """From the files to the scores."""
+    device: str
+
+
+class Validator:
+    """Scores weights on fixed images, which the processes of `team` share out. `keep_images` saves decoding again."""
+
+    def __init__(
+        self, dataset: Dataset, split: str, samples: Sequence[Sample], config: ValConfig, team: Team, keep_images: bool
+    ) -> None:
+        assert config.imgsz
+        self._dataset, self._split, self._samples, self._config, self._team = dataset, split, samples, config, team
+        self._imgsz = config.imgsz
+        by_shape = sorted(range(len(samples)), key=lambda index: samples[index].width / samples[index].height)
+        self._own = by_shape[team.rank :: team.size]
+        self._kept: dict[int, Frame] = {}
+        self._room = available_memory(team.size) // (8 * 3 * config.imgsz**2) if keep_images else 0
+
+    def score(self, weights: Weights, device: torch.device) -> Scores:
+        config, classes = self._config, self._dataset.classes
+        to_data_class = _match_classes(weights.classes, self._dataset)
+        protocol = config.protocol or self._dataset.protocol
+        rules = PROTOCOLS[protocol]
+        max_det = (config.max_det or rules.max_det) * (len(weights.classes) if rules.cap_per_class else 1)
+        predictor = Predictor(weights, device, config.precision, config.batch)
+        frames = ahead(self._frame, self._own, predictor.batch)
+        results = predictor(frames, conf=config.conf, iou=config.iou, every_class=True, max_det=max_det)
+
+        own = {}
+        with image_progress() as progress:
+            for index, found in zip(progress.track(self._own, description="scoring"), results, strict=True):
+                class_ids = to_data_class[found.class_ids]
+                known = class_ids >= 0
+                own[index] = Detections(xyxy=found.xyxy[known], scores=found.scores[known], class_ids=class_ids[known])
+        everyone = {index: found for part in self._team.gather(own) for index, found in part.items()}
+        in_order = [everyone[index] for index in range(len(self._samples))]
+        return self._team.from_leader(
+            lambda: score(
+                in_order, self._samples, classes, protocol=protocol, split=self._split, max_det=config.max_det
+            )
+        )
+
+    def _frame(self, index: int) -> Frame:
+        if index in self._kept:
+            return self._kept[index]
+        sample = self._samples[index]
+        frame = Frame(decode(sample, self._imgsz), sample.width, sample.height, sample.path)
+        if len(self._kept) < self._room:
+            self._kept[index] = frame
+        return frame
+
+
+def _match_classes(names: tuple[str, ...], dataset: Dataset) -> np.ndarray:
+    """For each class of the weights, the data set's class of that name, or -1."""
+    if names == dataset.classes:
+        return np.arange(len(names))
+    places = {name.casefold(): place for place, name in enumerate(dataset.classes)}
+    matched = np.array([places.get(name.casefold(), -1) for name in names])
+    if (matched < 0).all():
+        raise InputError(
+            f"the weights' classes ({', '.join(names)}) share no name with those of {dataset.path} "
+            f"({', '.join(dataset.classes)}); use weights that were trained on these classes, or rename them"
+        )
+    if unknown := [name for place, name in enumerate(dataset.classes) if place not in matched]:
+        notice(f"The weights have no class {', '.join(unknown)}: such objects count as missed.")
+    return matched
+
+
+def validate(weights: Weights, data: str | Path, config: ValConfig) -> ValScores:
+    imgsz, device = config.imgsz or weights.imgsz, pick_device(config.device)
+    dataset = load_dataset(data)
+    split, samples = evaluation_split(dataset, config.split)
+    validator = Validator(dataset, split, samples, dataclasses.replace(config, imgsz=imgsz), Team(), keep_images=False)
+    gflops = count_gflops(weights.model, imgsz)
+    started = time.perf_counter()
+    scores = validator.score(weights, device)
+    return ValScores(
+        **vars(scores),
+        imgsz=imgsz,
+        parameters=count_parameters(weights.model),
+        gflops=gflops,
+        images_per_second=len(samples) / (time.perf_counter() - started),
+        device=describe(device),
+    )

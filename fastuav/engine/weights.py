@@ -1,0 +1,69 @@
+"""A trained network together with what is needed to use it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from fastuav.console import notice
+from fastuav.engine.tensor_file import load_tensors, save_tensors
+from fastuav.errors import InputError
+from fastuav.models.yolo import YOLO, create_model
+from fastuav.ops.mosaic import FILL
+
+_SHARED_LAYERS = 16  # with and without P2, the layers before this one are the same
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Weights:
+    model: YOLO
+    classes: tuple[str, ...]
+    category_ids: tuple[int | str, ...]
+    """Each class's id in the labels that it was trained on."""
+    imgsz: int
+    """The long side, in pixels, that images were resized to."""
+
+    def save(self, path: Path) -> None:
+        description = {
+            "model": self.model.architecture.name,
+            "classes": self.classes,
+            "category_ids": self.category_ids,
+            "preprocessing": {"imgsz": self.imgsz, "channels": "RGB", "divide_by": 255, "letterbox_fill": FILL},
+        }
+        save_tensors(path, "weights", self.model.state_dict(), description)
+
+    @classmethod
+    def load(cls, path: str | Path) -> Self:
+        tensors, description = load_tensors(Path(path).expanduser(), "weights")
+        try:
+            model = create_model(description["model"], len(description["classes"]))
+            model.load_state_dict(tensors)
+            return cls(
+                model=model.eval(),
+                classes=tuple(description["classes"]),
+                category_ids=tuple(description["category_ids"]),
+                imgsz=description["preprocessing"]["imgsz"],
+            )
+        except (KeyError, TypeError, RuntimeError) as error:
+            raise InputError(f"{path} is damaged: its tensors and its description do not agree") from error
+
+    def start(self, model: YOLO, classes: tuple[str, ...]) -> None:
+        """Copy into `model` every tensor that has the same place and shape there, and say how many did."""
+        if model.architecture.base != self.model.architecture.base:
+            raise InputError(
+                f"weights of {self.model.architecture.name} cannot start {model.architecture.name}, "
+                "which is another size; choose a model of the same size, or leave the weights out"
+            )
+        head = len(model.model) - 1
+        unfit = []
+        if model.architecture.p2 != self.model.architecture.p2:
+            unfit += ["asff.", *(f"model.{index}." for index in range(_SHARED_LAYERS, head + 1))]
+        if classes != self.classes:
+            unfit += [f"model.{head}.cv3.{level}.2." for level in range(len(model.strides))]
+        wanted = model.state_dict()
+        fitting = {
+            name: tensor
+            for name, tensor in self.model.state_dict().items()
+            if name in wanted and wanted[name].shape == tensor.shape and not name.startswith(tuple(unfit))
+        }
+        model.load_state_dict(fitting, strict=False)
+        notice(f"Starting from {len(fitting)} of {len(wanted)} tensors of trained {self.model.architecture.name}.")

@@ -2,6 +2,7 @@
 
 import os
 import struct
+from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -13,7 +14,7 @@ MAX_PIXELS = 500_000_000
 MAX_IMAGE_BYTES = 2_000_000_000
 
 # Named one by one, since Image.open has a lower limit on pixels that can only be raised for the whole process.
-_PILLOW_READERS = {
+_PILLOW_READERS: dict[bytes, Callable[[BinaryIO], Image.Image]] = {
     b"\x89P": PngImagePlugin.PngImageFile,
     b"II": TiffImagePlugin.TiffImageFile,
     b"MM": TiffImagePlugin.TiffImageFile,

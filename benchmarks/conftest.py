@@ -56,7 +56,7 @@ def compare(request):
         def step():
             torch.autograd.grad(forward(), leaves, grad)
 
-        with use_backend("triton" if measure.ON_GPU and function is ours else "reference"):
+        with use_backend(("triton" if measure.ON_GPU else "auto") if function is ours else "reference"):
             grad = torch.randn_like(forward())
             samples = measure.sample_seconds(measure.as_cuda_graph(step) if contender == "graphed" else step)
             peak = measure.peak_bytes(step)

@@ -19,7 +19,7 @@ from fastuav.kernels.pixels import empty_map, pixel_rows
 
 GATHER_TILE = 2048
 SCATTER_POINTS = 128
-CONV_CELLS = 128
+CONV_CELLS = 64  # larger tiles spill registers
 
 
 @triton.jit
@@ -167,8 +167,8 @@ def _dysample_conv_backward_kernel(
 
     x = load_pixels(x_ptr, cell, x_stride, channel, is_cell & is_channel)
     grad_x = load_pixels(grad_sampled_ptr, cell, CHANNELS, channel, is_cell & is_channel)
-    for start in range(0, ROWS, 32):
-        column = start + tl.arange(0, 32)  # those of the scope follow those of the offsets
+    for start in range(0, ROWS, 16):
+        column = start + tl.arange(0, 16)  # those of the scope follow those of the offsets
         mask = is_cell & (column[None, :] < ROWS)
         grad = load_pixels(grad_positions_ptr, cell, COLUMNS, column[None, :] % COLUMNS, mask)
         grad *= 0.25 if slopes_ptr is None else load_pixels(slopes_ptr, cell, ROWS, column[None, :], mask)
@@ -227,7 +227,6 @@ def dysample_backward(
         ROWS=rows,
         PRECISION="tf32x3" if x.dtype == torch.float32 else "tf32",  # TF32 has the bits of float16
         BLOCK_CELLS=CONV_CELLS,
-        num_warps=8,
         num_stages=1,
     )
     return grad_x, partials.sum(0)

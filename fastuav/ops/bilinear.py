@@ -1,7 +1,7 @@
 """DySample's sampling in PyTorch: grouped, bilinear and clamped to the map.
 
-Both functions take `x` (B, C, H, W) and `positions` (2, B, H, s, W, s, groups), and return (B, C, sH, sW). A position is
-x and then y, in pixels from the input pixel that its output belongs to.
+Both functions take `x` (B, C, H, W) and `positions` (2, B, H, s, W, s, groups), and return (B, C, sH, sW). A position
+is x and then y, in pixels from the input pixel that its output belongs to.
 """
 
 from typing import Any
@@ -53,7 +53,7 @@ def _shares(across: Tensor, down: Tensor) -> list[Tensor]:
 
 
 class _SampleRows(torch.autograd.Function):
-    """A channels-last map is a table with a row for each pixel and group, and a sample is a weighted bag of four rows."""
+    """A channels-last map is a table with a row for each pixel and group. A sample is a weighted bag of four rows."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, positions: Tensor) -> Tensor:
@@ -81,11 +81,16 @@ class _SampleRows(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
         table, first, across, down, free_x, free_y = ctx.saved_tensors
         grad = grad.permute(0, 2, 3, 1).reshape(-1, table.size(1)).contiguous()
-        _, top_right, bottom_left, bottom_right = (table.roll(-step, 0) for step in ctx.steps)
-        rightward, downward, twist = (
-            change.index_select(0, first).mul_(grad).sum(1)
-            for change in (top_right - table, bottom_left - table, bottom_right - bottom_left - top_right + table)
-        )
+        _, to_right, to_bottom, _ = ctx.steps
+
+        def change(values: Tensor, step: int) -> Tensor:
+            return values.roll(-step, 0).sub_(values)
+
+        def along_grad(values: Tensor) -> Tensor:
+            return values.index_select(0, first).mul_(grad).sum(1)
+
+        rightward, downward = along_grad(change(table, to_right)), along_grad(change(table, to_bottom))
+        twist = along_grad(change(change(table, to_right), to_bottom))
         grad_across = rightward.addcmul_(down, twist).view_as(free_x).mul_(free_x)
         grad_down = downward.addcmul_(across, twist).view_as(free_y).mul_(free_y)
 

@@ -1,14 +1,16 @@
-"""YOLOv8's blocks."""
-
-from collections.abc import Sequence
+"""YOLOv8's blocks. None of them writes a concatenation: the 1x1 convolution that follows reads the parts."""
 
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fastuav.nn.conv import Conv
+from fastuav.ops.convolve import Maps
+from fastuav.ops.norm_act import norm_act_with_tail
 
 
 class Bottleneck(nn.Module):
+    """Two 3x3 convolutions, with the input added to their result if `residual`."""
+
     def __init__(self, channels: int, residual: bool) -> None:
         super().__init__()
         self.cv1 = Conv(channels, channels, 3)
@@ -16,26 +18,32 @@ class Bottleneck(nn.Module):
         self.residual = residual
 
     def forward(self, x: Tensor) -> Tensor:
-        y = self.cv2(self.cv1(x))
-        return x + y if self.residual else y
+        return self.cv2(self.cv1(x), x if self.residual else None)
 
 
 class C2f(nn.Module):
+    """A 1x1 convolution, a chain of bottlenecks on its upper half, and a 1x1 convolution of all their outputs."""
+
     def __init__(self, in_channels: int, out_channels: int, repeats: int, residual: bool) -> None:
         super().__init__()
-        half = out_channels // 2
-        self.cv1 = Conv(in_channels, 2 * half)
-        self.cv2 = Conv((repeats + 2) * half, out_channels)
-        self.m = nn.ModuleList(Bottleneck(half, residual) for _ in range(repeats))
+        self.half_channels = out_channels // 2
+        self.cv1 = Conv(in_channels, 2 * self.half_channels)
+        self.cv2 = Conv((repeats + 2) * self.half_channels, out_channels)
+        self.m = nn.ModuleList(Bottleneck(self.half_channels, residual) for _ in range(repeats))
 
-    def forward(self, x: Tensor | Sequence[Tensor]) -> Tensor:
-        parts = list(self.cv1(x).chunk(2, 1))
+    def forward(self, x: Maps) -> Tensor:
+        """Several maps stand for their concatenation along the channels."""
+        both_halves, latest = norm_act_with_tail(*self.cv1.before_norm(x), self.half_channels)
+        parts = [both_halves]
         for bottleneck in self.m:
-            parts.append(bottleneck(parts[-1]))
+            latest = bottleneck(latest)
+            parts.append(latest)
         return self.cv2(parts)
 
 
 class SPPF(nn.Module):
+    """Spatial pyramid pooling: a 1x1 convolution of a map and its maxima over 5, 9 and 13 pixels."""
+
     def __init__(self, channels: int) -> None:
         super().__init__()
         self.cv1 = Conv(channels, channels // 2)
@@ -44,5 +52,5 @@ class SPPF(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         parts = [self.cv1(x)]
         for _ in range(3):
-            parts.append(F.max_pool2d(parts[-1], 5, 1, 2))
+            parts.append(F.max_pool2d(parts[-1], 5, stride=1, padding=2))
         return self.cv2(parts)

@@ -1,31 +1,52 @@
 """Convolution, batch norm and SiLU: the unit that YOLOv8 is built from."""
 
 import copy
-from collections.abc import Sequence
+from typing import TypeVar
 
-import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 from torch.nn.utils import fuse_conv_bn_eval
 
+from fastuav.ops.batch_norm import Norm
+from fastuav.ops.convolve import Maps, convolve
+from fastuav.ops.dispatch import use_triton
+from fastuav.ops.norm_act import norm_act
 
-class Conv(nn.Module):
+_Model = TypeVar("_Model", bound=nn.Module)
+
+
+class ConvNorm(nn.Module):
+    """Convolution without bias, then batch norm. The size is kept, but for the stride."""
+
+    def __init__(
+        self, in_channels: int, out_channels: int, kernel_size: int = 1, stride: int = 1, dilation: int = 1
+    ) -> None:
+        super().__init__()
+        padding = kernel_size // 2 * dilation
+        self.conv = nn.Conv2d(in_channels, out_channels, kernel_size, stride, padding, dilation, bias=False)
+        self.bn: nn.Module = nn.BatchNorm2d(out_channels, eps=1e-3, momentum=0.03)
+
+    def before_norm(self, x: Maps) -> tuple[Tensor, Norm]:
+        """The convolution's output and the norm still to be applied to it, for an op that fuses that norm."""
+        if self.conv.bias is not None and isinstance(self.bn, nn.Identity) and use_triton(self.conv.weight):
+            return convolve(x, self.conv, with_bias=False), self.conv.bias  # cuDNN adds a bias in a pass of its own
+        return convolve(x, self.conv), self.bn
+
+    def forward(self, x: Maps) -> Tensor:
+        return self.bn(convolve(x, self.conv))
+
+
+class Conv(ConvNorm):
     """Convolution without bias, batch norm and SiLU. The size is kept, but for the stride."""
 
-    def __init__(self, in_channels: int, out_channels: int, kernel_size: int = 1, stride: int = 1) -> None:
-        super().__init__()
-        self.conv = nn.Conv2d(in_channels, out_channels, kernel_size, stride, kernel_size // 2, bias=False)
-        self.bn = nn.BatchNorm2d(out_channels, eps=1e-3, momentum=0.03)
-
-    def forward(self, x: Tensor | Sequence[Tensor]) -> Tensor:
-        """Several maps stand for their concatenation along the channels."""
-        return F.silu(self.bn(self.conv(x if isinstance(x, Tensor) else torch.cat(list(x), 1))))
+    def forward(self, x: Maps, residual: Tensor | None = None) -> Tensor:
+        """Several maps stand for their concatenation along the channels. `residual` is added after the SiLU."""
+        return norm_act(*self.before_norm(x), residual)
 
 
-def fold_batch_norms(model: nn.Module) -> nn.Module:
-    """A copy of `model` for inference, with each batch norm folded into the convolution before it."""
+def fold_batch_norms(model: _Model) -> _Model:
+    """A frozen copy of `model` for inference, with each batch norm folded into the convolution before it."""
     folded = copy.deepcopy(model).eval()
     for module in list(folded.modules()):
-        if isinstance(module, Conv) and isinstance(module.bn, nn.BatchNorm2d):
+        if isinstance(module, ConvNorm) and isinstance(module.bn, nn.BatchNorm2d | nn.SyncBatchNorm):
             module.conv, module.bn = fuse_conv_bn_eval(module.conv, module.bn), nn.Identity()
-    return folded.requires_grad_(False)
+    return folded.eval().requires_grad_(False)

@@ -1,14 +1,23 @@
-"""MSConv."""
+"""MSConv: a downsampling convolution that looks at four scales."""
 
-from collections import OrderedDict
-
-import torch
 from torch import Tensor, nn
 
-from fastuav.nn.conv import Conv
+from fastuav.nn.conv import Conv, ConvNorm
+from fastuav.ops.msconv import msconv_fuse
 
 
 class MSConv(nn.Module):
+    """Maps (B, in_channels, H, W) to (B, out_channels, ceil(H / stride), ceil(W / stride)).
+
+    One branch is a pair of depthwise-separable convolutions, 5x5 and 7x7, and three are 3x3 convolutions dilated by
+    1, 3 and 5. Each gives `branch_channels` (by default `out_channels`). They are joined, weighed by a channel
+    attention with `out_channels // reduction` hidden units, and projected.
+
+    After Yang and Honarvar Shakibaei Asli, "MSConv-YOLO: An Improved Small Target Detection Algorithm Based on
+    YOLOv8", 2025. The paper leaves open the widths, the stride, the kind of attention and the projection; ours give
+    its parameter counts.
+    """
+
     def __init__(
         self,
         in_channels: int,
@@ -18,26 +27,25 @@ class MSConv(nn.Module):
         reduction: int = 16,
     ) -> None:
         super().__init__()
-        branch = branch_channels or out_channels
+        branch = out_channels if branch_channels is None else branch_channels
+        if min(in_channels, out_channels, stride, branch, reduction) < 1:
+            raise ValueError(
+                "MSConv's sizes must be at least 1; "
+                f"got {in_channels=}, {out_channels=}, {stride=}, {branch_channels=}, {reduction=}"
+            )
         thin, hidden = max(in_channels // 4, 1), max(out_channels // reduction, 1)
         self.reduce = Conv(in_channels, thin)
-        self.dw5 = nn.Conv2d(thin, thin, 5, stride, 2, groups=thin, bias=False)
-        self.dw7 = nn.Conv2d(thin, thin, 7, stride, 3, groups=thin, bias=False)
+        self.dw5 = nn.Conv2d(thin, thin, 5, stride, padding=2, groups=thin, bias=False)
+        self.dw7 = nn.Conv2d(thin, thin, 7, stride, padding=3, groups=thin, bias=False)
         self.pw = Conv(2 * thin, branch)
-        self.dilated = nn.ModuleList(
-            nn.Sequential(
-                OrderedDict(
-                    conv=nn.Conv2d(in_channels, branch, 3, stride, padding=d, dilation=d, bias=False),
-                    bn=nn.BatchNorm2d(branch, eps=1e-3, momentum=0.03),
-                )
-            )
-            for d in (1, 3, 5)
-        )
+        self.dilated = nn.ModuleList(ConvNorm(in_channels, branch, 3, stride, dilation) for dilation in (1, 3, 5))
         self.fc1 = nn.Conv2d(4 * branch, hidden, 1)
         self.fc2 = nn.Conv2d(hidden, 4 * branch, 1)
         self.project = Conv(4 * branch, out_channels)
 
     def forward(self, x: Tensor) -> Tensor:
         thin = self.reduce(x)
-        joined = torch.cat([self.pw((self.dw5(thin), self.dw7(thin))), *(branch(x) for branch in self.dilated)], 1)
-        return self.project(joined * self.fc2(self.fc1(joined.mean((2, 3), keepdim=True)).relu()).sigmoid())
+        pending = [self.pw.before_norm((self.dw5(thin), self.dw7(thin)))]
+        pending += [branch.before_norm(x) for branch in self.dilated]  # type: ignore[operator]
+        branches, norms = zip(*pending, strict=True)
+        return self.project(msconv_fuse(branches, norms, self.fc1, self.fc2))

@@ -1,0 +1,133 @@
+"""What `norm_act` and `msconv_fuse` share: the kinds of norm that they take, and its statistics."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fastuav.ops.dispatch import current_backend, opaque, use_triton
+
+Norm = nn.Module | Tensor
+"""A batch-norm layer, or the bias (C,) that is left of one folded into the convolution before it."""
+
+
+def normalize(x: Tensor, norm: Norm) -> Tensor:
+    """Apply `norm` in plain PyTorch."""
+    return x + norm.to(x.dtype)[:, None, None] if isinstance(norm, Tensor) else norm(x)
+
+
+def unit_norm(bias: Tensor) -> tuple[Tensor, Tensor]:
+    """The moments and weight with which a batch norm of eps 0 only adds `bias`: for a folded norm's gradient."""
+    weight = torch.ones_like(bias, dtype=torch.float32)
+    return torch.stack((torch.zeros_like(weight), weight)), weight
+
+
+def channels_last(x: Tensor) -> Tensor:
+    return x.contiguous(memory_format=torch.channels_last)
+
+
+def empty_map(like: Tensor, channels: int) -> Tensor:
+    shape = like.shape[0], channels, *like.shape[2:]
+    return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=torch.channels_last)
+
+
+def check_norm(x: Tensor, norm: Norm) -> None:
+    if x.ndim != 4:
+        raise ValueError(f"a map must be (B, C, H, W); got {tuple(x.shape)}")
+    bias = norm if isinstance(norm, Tensor) else getattr(norm, "bias", None)
+    if bias is not None and (bias.shape != x.shape[1:2] or bias.device != x.device):
+        raise ValueError(
+            f"a map of {x.shape[1]} channels on {x.device} needs a norm of that size there; "
+            f"got {tuple(bias.shape)} on {bias.device}"
+        )
+
+
+def _settings(norm: Any) -> object:
+    """What the norms of one launch must agree on, or None for a kind that cannot be fused."""
+    if isinstance(norm, Tensor):
+        return "folded"
+    if type(norm) is nn.BatchNorm2d and norm.affine and norm.track_running_stats and norm.momentum is not None:
+        return norm.training, norm.eps, norm.momentum, norm.weight.dtype
+    return None
+
+
+def can_fuse(x: Tensor, norms: Sequence[Norm]) -> bool:
+    """Whether the fused code computes what these norms, each on a map like `x`, would.
+
+    Other kinds, such as `SyncBatchNorm`, run as the layers that they are, or raise if the back end is "triton".
+    """
+    settings = [_settings(norm) for norm in norms]
+    if settings[0] is None or any(other != settings[0] for other in settings):
+        if current_backend() == "triton" and use_triton(x):
+            raise TypeError(
+                'the "triton" back end takes affine nn.BatchNorm2d layers that track running statistics, with one '
+                f'momentum, eps and mode; got {", ".join(type(norm).__name__ for norm in norms)}; choose "auto"'
+            )
+        return False
+    # An empty map needs no kernel, and batch norm has its own message for one value a channel.
+    return x.numel() > (x.shape[1] if getattr(norms[0], "training", False) else 0)
+
+
+def _fake_moments(
+    maps: list[Tensor],
+    running_means: list[Tensor],
+    running_vars: list[Tensor],
+    batch_counts: list[Tensor],
+    momentum: float,
+    by_image: bool,
+) -> tuple[Tensor, Tensor]:
+    from fastuav.kernels.tiles import tile
+
+    tiling = tile(maps[0], reducing=True, by_image=by_image, maps=len(maps))
+    moments = maps[0].new_empty(2, len(maps) * maps[0].shape[1], dtype=torch.float32)
+    return moments, moments.new_empty(tiling.groups, tiling.chunks, *moments.shape)
+
+
+@opaque(_fake_moments, mutates=("running_means", "running_vars", "batch_counts"))
+def _batch_moments(
+    maps: list[Tensor],
+    running_means: list[Tensor],
+    running_vars: list[Tensor],
+    batch_counts: list[Tensor],
+    momentum: float,
+    by_image: bool,
+) -> tuple[Tensor, Tensor]:
+    from fastuav.kernels.batch_norm import batch_moments
+
+    return batch_moments(
+        [channels_last(x) for x in maps], running_means, running_vars, batch_counts, momentum, by_image
+    )
+
+
+def _batch_moments_pytorch(x: Tensor, norm: Any) -> Tensor:
+    # On a CPU, batch norm adds a channel's values one after another in float32, which is 1e-4 off on a large map.
+    # So it gets each column of pixels as channels of their own, and the columns are merged here.
+    batch, channels, height, width = x.shape
+    rows = x.permute(0, 2, 3, 1).reshape(batch * height, -1).to(torch.promote_types(x.dtype, torch.float32))
+    means, variances = (moment.view(width, channels) for moment in torch.batch_norm_update_stats(rows, None, None, 0.0))
+    mean = means.mean(0)
+    variance = (variances + (means - mean).square()).mean(0)
+
+    count = batch * height * width
+    norm.running_mean.mul_(1 - norm.momentum).add_(mean, alpha=norm.momentum)
+    norm.running_var.mul_(1 - norm.momentum).add_(variance, alpha=norm.momentum * count / (count - 1))
+    norm.num_batches_tracked.add_(1)
+    return torch.stack((mean, variance))
+
+
+def moments_of(maps: Sequence[Tensor], norms: Sequence[Any], by_image: bool = False) -> tuple[Tensor, Tensor | None]:
+    """The mean and variance (2, K * C) by which K norms standardise K maps (B, C, H, W). They carry no gradient.
+
+    In training they are the batch's, and the running statistics are updated in place. The kernels then also return
+    the moments of the chunks that they merged; `by_image` keeps each chunk within one image.
+    """
+    maps = [x.detach() for x in maps]
+    means, variances = [norm.running_mean for norm in norms], [norm.running_var for norm in norms]
+    if not norms[0].training:
+        return torch.cat(means + variances).view(2, -1).to(torch.promote_types(maps[0].dtype, torch.float32)), None
+    if use_triton(maps[0]):
+        counts = [norm.num_batches_tracked for norm in norms]
+        return _batch_moments(maps, means, variances, counts, float(norms[0].momentum), by_image)
+    (x,), (norm,) = maps, norms  # only the kernels take several maps at once
+    return _batch_moments_pytorch(x, norm), None

@@ -1,0 +1,189 @@
+"""Batch norm, SiLU and an optional residual as one op that saves only its input."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+from torch.nn import functional as F
+
+from fastuav.ops.batch_norm import (
+    Norm,
+    can_fuse,
+    channels_last,
+    check_norm,
+    empty_map,
+    moments_of,
+    normalize,
+    unit_norm,
+)
+from fastuav.ops.dispatch import opaque, use_triton
+from fastuav.ops.rebuild import offer, saves_by_hand, take_saved
+
+
+def norm_act(x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
+    """`silu(norm(x)) + residual`, for maps (B, C, H, W).
+
+    `norm` is an `nn.BatchNorm2d`, whose running statistics are updated in place in training, or the bias (C,) of one
+    that was folded.
+    """
+    if residual is not None and (residual.shape != x.shape or residual.device != x.device):
+        raise ValueError(
+            f"the residual must be {tuple(x.shape)} on {x.device}, as x is; "
+            f"got {tuple(residual.shape)} on {residual.device}"
+        )
+    if residual is not None and residual.dtype != x.dtype:
+        return norm_act(x, norm) + residual
+    return _norm_act(x, norm, residual, 0)[0]
+
+
+def norm_act_with_tail(x: Tensor, norm: Norm, tail_channels: int) -> tuple[Tensor, Tensor]:
+    """`y = silu(norm(x))` and `y[:, -tail_channels:]`.
+
+    A convolution would copy that slice, and its gradient would be padded and added. The kernels write it densely
+    beside `y`, and add the two gradients as they read them.
+    """
+    if x.ndim != 4 or not 0 < tail_channels <= x.shape[1]:
+        raise ValueError(f"the tail must be some of the channels of a map; got {tail_channels} of {tuple(x.shape)}")
+    out, tail = _norm_act(x, norm, None, tail_channels)
+    return out, tail
+
+
+def norm_act_reference(x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
+    out = F.silu(normalize(x, norm))
+    return out if residual is None else out + residual
+
+
+def _norm_act(x: Tensor, norm: Any, residual: Tensor | None, tail_channels: int) -> tuple[Tensor, ...]:
+    check_norm(x, norm)
+    kernels, folded = use_triton(x), isinstance(norm, Tensor)
+    # Without kernels the one gain is in what backward keeps.
+    if not ((kernels or (saves_by_hand() and not folded)) and can_fuse(x, [norm])):
+        out = norm_act_reference(x, norm, residual)
+        return (out, out[:, -tail_channels:]) if tail_channels else (out,)
+
+    x = channels_last(x)
+    if folded:
+        moments, weight, bias, eps, training = None, None, norm, 0.0, False
+    else:
+        moments, _ = moments_of([x], [norm])
+        weight, bias, eps, training = norm.weight, norm.bias, float(norm.eps), norm.training
+    outputs = _NormAct.apply(x, moments, weight, bias, residual, eps, training, tail_channels, kernels)
+    if residual is None:
+        forward = _norm_act_forward if kernels else _forward_pytorch
+        offer(outputs, lambda *saved: forward(*saved, None, eps, tail_channels))
+    return outputs
+
+
+class _NormAct(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        moments: Tensor | None,
+        weight: Tensor | None,
+        bias: Tensor,
+        residual: Tensor | None,
+        eps: float,
+        training: bool,
+        tail_channels: int,
+        kernels: bool,
+    ) -> tuple[Tensor, ...]:
+        ctx.save_for_backward(x, moments, weight, bias)
+        ctx.eps, ctx.training, ctx.kernels, ctx.has_residual = eps, training, kernels, residual is not None
+        forward = _norm_act_forward if kernels else _forward_pytorch
+        return tuple(forward(x, moments, weight, bias, residual, eps, tail_channels))
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad_out: Tensor, grad_tail: Tensor | None = None) -> tuple[Tensor | None, ...]:
+        x, moments, weight, bias = take_saved(ctx)
+        folded = moments is None
+        if folded:
+            moments, weight = unit_norm(bias)
+        backward = _norm_act_backward if ctx.kernels else _backward_pytorch
+        grad_x, grad_norm = backward(x, moments, weight, bias, ctx.eps, ctx.training, grad_out, grad_tail)
+        grad_weight, grad_residual = None if folded else grad_norm[0], grad_out if ctx.has_residual else None
+        return grad_x, None, grad_weight, grad_norm[1], grad_residual, None, None, None, None
+
+
+def _empty_outputs(
+    x: Tensor,
+    moments: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor,
+    residual: Tensor | None,
+    eps: float,
+    tail_channels: int,
+) -> list[Tensor]:
+    return [empty_map(x, channels) for channels in (x.shape[1], tail_channels) if channels]
+
+
+@opaque(_empty_outputs)
+def _norm_act_forward(
+    x: Tensor,
+    moments: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor,
+    residual: Tensor | None,
+    eps: float,
+    tail_channels: int,
+) -> list[Tensor]:
+    from fastuav.kernels.norm_act import norm_act_forward
+
+    outputs = _empty_outputs(x, moments, weight, bias, residual, eps, tail_channels)
+    residual = None if residual is None else channels_last(residual)
+    norm_act_forward(channels_last(x), moments, weight, bias.contiguous(), residual, eps, *outputs)
+    return outputs
+
+
+@opaque(lambda x, moments, *_: (empty_map(x, x.shape[1]), torch.empty_like(moments)))
+def _norm_act_backward(
+    x: Tensor,
+    moments: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    eps: float,
+    training: bool,
+    grad_out: Tensor,
+    grad_tail: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    from fastuav.kernels.norm_act import norm_act_backward
+
+    grads = [channels_last(grad) for grad in (grad_out, grad_tail) if grad is not None]
+    return norm_act_backward(channels_last(x), moments, weight, bias.contiguous(), eps, training, *grads)
+
+
+def _normalize_by(x: Tensor, moments: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+    return F.batch_norm(x, moments[0], moments[1], weight.to(moments.dtype), bias.to(moments.dtype), eps=eps)
+
+
+def _forward_pytorch(
+    x: Tensor, moments: Any, weight: Any, bias: Tensor, residual: Tensor | None, eps: float, tail_channels: int
+) -> list[Tensor]:
+    out = F.silu(_normalize_by(x, moments, weight, bias, eps), inplace=True)
+    if residual is not None:
+        out += residual
+    return [out, out[:, -tail_channels:].clone(memory_format=torch.channels_last)] if tail_channels else [out]
+
+
+def _backward_pytorch(
+    x: Tensor,
+    moments: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    eps: float,
+    training: bool,
+    grad_out: Tensor,
+    grad_tail: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    if grad_tail is not None:
+        grad_out = grad_out.clone()
+        grad_out[:, -grad_tail.shape[1] :] += grad_tail
+    normed = _normalize_by(x, moments, weight, bias, eps)
+    grad = torch.ops.aten.silu_backward.grad_input(grad_out, normed, grad_input=normed)
+    mean, variance = moments
+    grad_x, *grad_norm = torch.ops.aten.native_batch_norm_backward(
+        grad, x, weight.to(moments.dtype), mean, variance, mean, (variance + eps).rsqrt(), training, eps, [True] * 3
+    )
+    return grad_x, torch.stack(grad_norm)

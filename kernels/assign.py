@@ -254,7 +254,6 @@ def assign_anchors(
     predicted, misses = boxes_xyxy.new_empty(anchors, 4), boxes_xyxy.new_empty(tiles, 2)
     batch, height, width, classes = class_maps[0].shape
     shared = (owners, claims, leaders, predicted, background, tuple(class_maps))
-    sizes = {"batch": batch, "height": height, "width": width, "stride": stride, "CLASSES": classes}
     launch(
         _survey_kernel,
         (count_tiles(box_maps, SURVEY_BLOCK),),
@@ -266,7 +265,9 @@ def assign_anchors(
         CLASS_BLOCK=class_block(classes),
         BLOCK=SURVEY_BLOCK,
     )
-    objects = (boxes_xyxy, class_ids, peaks)
-    launch(_claim_kernel, (rows,), *shared, *objects, image_ids, **sizes, BLOCK=CLAIM_BLOCK, num_warps=2)
-    launch(_settle_kernel, (tiles,), *shared, *objects, alignments, misses, **sizes, BLOCK=SETTLE_BLOCK)
+    objects, sizes = (boxes_xyxy, class_ids, peaks), (batch, height, width, stride)
+    launch(
+        _claim_kernel, (rows,), *shared, *objects, image_ids, *sizes, CLASSES=classes, BLOCK=CLAIM_BLOCK, num_warps=2
+    )
+    launch(_settle_kernel, (tiles,), *shared, *objects, alignments, misses, *sizes, CLASSES=classes, BLOCK=SETTLE_BLOCK)
     return Assignment(owners, alignments, predicted, log_norms, background, peaks, misses)

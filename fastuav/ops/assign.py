@@ -36,7 +36,7 @@ class Positives(NamedTuple):
 
 def chunk_size(like: Tensor, width: int) -> int:
     """How many items of `width` numbers to take at once: a cache's worth on a CPU, and more where launches cost."""
-    return max((2**18 if like.is_cpu else 2**23) // width, 1)
+    return max((2**17 if like.is_cpu else 2**23) // width, 1)
 
 
 class _Contest:

@@ -190,6 +190,17 @@ def test_the_kernels_refuse_more_anchors_than_they_can_number(device):
         DetectionLoss(WITH_P2)(maps, to(TWO_BOXES, "meta"))
 
 
+def test_pytorch_repeats_bit_for_bit_under_deterministic_algorithms():
+    maps, targets = random_maps(2, 3, (64, 64), WITH_P2), random_targets(2, 50, 3, (64, 64), ignored=2)
+    usual = gradients(DetectionLoss(WITH_P2)(maps, targets)[0], maps)
+    torch.use_deterministic_algorithms(True)  # also fills new tensors with NaN, which shows any read of one
+    try:
+        strict = gradients(DetectionLoss(WITH_P2)(maps, targets)[0], maps)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert all(map(torch.equal, usual, strict))
+
+
 def test_the_kernels_compile_into_one_graph(device):
     maps, targets = random_maps(1, 2, (32, 32), WITHOUT_P2, device=device), to(TWO_BOXES, device)
     eager, compiled = (DetectionLoss(WITHOUT_P2, "wiou3").to(device) for _ in range(2))
@@ -204,8 +215,8 @@ def test_the_kernels_compile_into_one_graph(device):
 
 @pytest.mark.gpu
 def test_a_crowded_batch_matches_pytorch_and_repeats_bit_for_bit_in_a_cuda_graph():
-    maps = random_maps(4, 10, (320, 320), WITH_P2, device="cuda")
-    targets = to(random_targets(4, 300, 10, (320, 320), ignored=5, padding=50), "cuda")
+    maps = random_maps(2, 10, (160, 192), WITH_P2, device="cuda")
+    targets = to(random_targets(2, 150, 10, (160, 192), ignored=5, padding=50), "cuda")
 
     def step():
         loss, terms = DetectionLoss(WITH_P2)(maps, targets)

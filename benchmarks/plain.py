@@ -47,3 +47,17 @@ def asff(layer, features):
         aligned.append(x)
     compressed = [conv(compress, x) for compress, x in zip(layer.compress, aligned, strict=True)]
     return asff_fuse(aligned, layer.logits(torch.cat(compressed, 1)))
+
+
+def msconv_fuse(branches, norms, fc1, fc2):
+    top, *others = (norm(x) for norm, x in zip(norms, branches, strict=True))
+    joined = torch.cat([F.silu(top), *others], 1)
+    return joined * fc2(fc1(joined.mean((2, 3), keepdim=True)).relu()).sigmoid()
+
+
+def msconv(layer, x):
+    thin = conv(layer.reduce, x)
+    top = layer.pw.conv(torch.cat([layer.dw5(thin), layer.dw7(thin)], 1))
+    branches = [top, *(branch.conv(x) for branch in layer.dilated)]
+    norms = [layer.pw.bn, *(branch.bn for branch in layer.dilated)]
+    return conv(layer.project, msconv_fuse(branches, norms, layer.fc1, layer.fc2))

@@ -16,7 +16,7 @@ TILE = 1024
 
 
 @triton.jit
-def _softmax(logits_ptrs: tl.tensor, level: tl.tensor, is_pixel: tl.tensor, LEVELS: tl.constexpr) -> tl.tensor:
+def softmax(logits_ptrs: tl.tensor, level: tl.tensor, is_pixel: tl.tensor, LEVELS: tl.constexpr) -> tl.tensor:
     logits = tl.load(logits_ptrs + level, is_pixel & (level < LEVELS), other=0.0).to(tl.float32)
     logits = tl.where(level < LEVELS, logits, float("-inf"))
     powers = tl.exp(logits - tl.max(logits, 1, keep_dims=True))
@@ -24,7 +24,7 @@ def _softmax(logits_ptrs: tl.tensor, level: tl.tensor, is_pixel: tl.tensor, LEVE
 
 
 @triton.jit
-def _column(table: tl.tensor, is_column: tl.tensor) -> tl.tensor:
+def pick(table: tl.tensor, is_column: tl.tensor) -> tl.tensor:
     return tl.sum(tl.where(is_column, table, 0.0), 1, keep_dims=True)
 
 
@@ -44,14 +44,14 @@ def _asff_forward_kernel(
 ) -> None:
     pixel = tl.program_id(0).to(tl.int64) * BLOCK_PIXELS + tl.arange(0, BLOCK_PIXELS)[:, None]
     level = tl.arange(0, BLOCK_LEVELS)[None, :]
-    weights = _softmax(logits_ptr + pixel * logits_stride, level, pixel < pixels, LEVELS)
+    weights = softmax(logits_ptr + pixel * logits_stride, level, pixel < pixels, LEVELS)
     for start in range(0, CHANNELS, BLOCK_CHANNELS):
         channel = start + tl.arange(0, BLOCK_CHANNELS)[None, :]
         mask = (pixel < pixels) & (channel < CHANNELS)
         out = tl.zeros((BLOCK_PIXELS, BLOCK_CHANNELS), tl.float32)
         for k in tl.static_range(LEVELS):
             feature = tl.load(feature_ptrs[k] + pixel * feature_strides[k] + channel, mask, other=0.0)
-            out += _column(weights, level == k) * feature.to(tl.float32)
+            out += pick(weights, level == k) * feature.to(tl.float32)
         tl.store(out_ptr + pixel * CHANNELS + channel, out, mask)
 
 
@@ -74,7 +74,7 @@ def _asff_backward_kernel(
 ) -> None:
     pixel = tl.program_id(0).to(tl.int64) * BLOCK_PIXELS + tl.arange(0, BLOCK_PIXELS)[:, None]
     level = tl.arange(0, BLOCK_LEVELS)[None, :]
-    weights = _softmax(logits_ptr + pixel * logits_stride, level, pixel < pixels, LEVELS)
+    weights = softmax(logits_ptr + pixel * logits_stride, level, pixel < pixels, LEVELS)
     grad_weights = tl.zeros_like(weights)
     for start in range(0, CHANNELS, BLOCK_CHANNELS):
         channel = start + tl.arange(0, BLOCK_CHANNELS)[None, :]
@@ -83,7 +83,8 @@ def _asff_backward_kernel(
         for k in tl.static_range(LEVELS):
             feature = tl.load(feature_ptrs[k] + pixel * feature_strides[k] + channel, mask, other=0.0)
             grad_weights += tl.where(level == k, tl.sum(grad * feature.to(tl.float32), 1, keep_dims=True), 0.0)
-            tl.store(grad_feature_ptrs[k] + pixel * CHANNELS + channel, _column(weights, level == k) * grad, mask)
+            if grad_feature_ptrs is not None:
+                tl.store(grad_feature_ptrs[k] + pixel * CHANNELS + channel, pick(weights, level == k) * grad, mask)
     grad_logits = weights * (grad_weights - tl.sum(weights * grad_weights, 1, keep_dims=True))
     tl.store(grad_logits_ptr + pixel * LEVELS + level, grad_logits, (pixel < pixels) & (level < LEVELS))
 
@@ -113,12 +114,12 @@ def asff_forward(features: list[Tensor], logits: Tensor) -> Tensor:
     return out
 
 
-def asff_backward(grad: Tensor, features: list[Tensor], logits: Tensor) -> list[Tensor]:
-    """The gradient of the logits, and then of each feature."""
-    grads = [empty_map(tensor, tensor.shape) for tensor in (logits, *features)]
+def asff_backward(grad: Tensor, features: list[Tensor], logits: Tensor, of_features: bool = True) -> list[Tensor]:
+    """The gradient of the logits and then, if asked, that of each feature."""
+    grads = [empty_map(tensor, tensor.shape) for tensor in [logits, *(features if of_features else [])]]
     maps, strides = zip(*map(pixel_rows, features), strict=True)
     (grad, grad_stride), (logits, logits_stride) = pixel_rows(grad), pixel_rows(logits)
     grid, sizes = _tiling(features)
-    tensors = grad, logits, maps, grads[0], tuple(grads[1:])
+    tensors = grad, logits, maps, grads[0], tuple(grads[1:]) or None
     launch(_asff_backward_kernel, grid, *tensors, grad_stride, logits_stride, strides, **sizes)
     return grads

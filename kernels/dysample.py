@@ -16,7 +16,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fastuav.kernels.launch import launch
-from fastuav.kernels.pixels import empty_map, pixel_rows
+from fastuav.kernels.pixels import empty_map, load_pixels, pixel_rows
 
 BLOCK_CELLS = 16
 BLOCK_POINTS = 16
@@ -32,11 +32,6 @@ def weight_row(column: tl.tensor, SCALE: tl.constexpr, GROUPS: tl.constexpr) -> 
 def output_pixel(cell: tl.tensor, output: tl.tensor, width: tl.tensor, SCALE: tl.constexpr) -> tl.tensor:
     """Where one of a cell's outputs lies among the output pixels of the whole batch."""
     return ((cell // width * SCALE + output // SCALE) * width + cell % width) * SCALE + output % SCALE
-
-
-@triton.jit
-def load_pixels(ptr: tl.tensor, pixel: tl.tensor, stride: tl.tensor, channel: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    return tl.load(ptr + pixel.to(tl.int64) * stride + channel, mask, other=0.0).to(tl.float32)
 
 
 @triton.jit

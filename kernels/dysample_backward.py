@@ -13,9 +13,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastuav.kernels.dysample import load_corners, load_pixels, output_pixel, weight_row
+from fastuav.kernels.dysample import load_corners, output_pixel, weight_row
 from fastuav.kernels.launch import launch
-from fastuav.kernels.pixels import empty_map, pixel_rows
+from fastuav.kernels.pixels import dot_precision, empty_map, load_pixels, pixel_rows
 
 GATHER_TILE = 2048
 SCATTER_POINTS = 128
@@ -225,7 +225,7 @@ def dysample_backward(
         *(x_stride, cells),
         **layer,
         ROWS=rows,
-        PRECISION="tf32x3" if x.dtype == torch.float32 else "tf32",  # TF32 has the bits of float16
+        PRECISION=dot_precision(x),
         BLOCK_CELLS=CONV_CELLS,
         num_stages=1,
     )

@@ -1,7 +1,19 @@
 """Maps as the kernels see them: a table with a row of channels for each pixel of the batch."""
 
 import torch
+import triton
+import triton.language as tl
 from torch import Tensor
+
+
+@triton.jit
+def load_pixels(ptr: tl.tensor, pixel: tl.tensor, stride: tl.tensor, channel: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return tl.load(ptr + pixel.to(tl.int64) * stride + channel, mask, other=0.0).to(tl.float32)
+
+
+def dot_precision(x: Tensor) -> str:
+    """For float32 matrix products whose results are as exact as the dtype of `x`. TF32 has the bits of float16."""
+    return "tf32x3" if x.dtype == torch.float32 else "tf32"
 
 
 def pixel_rows(x: Tensor) -> tuple[Tensor, int]:

@@ -10,6 +10,8 @@ from torch.nn import functional as F
 from fastuav.nn.conv import Conv
 from fastuav.nn.dysample import DySample
 from fastuav.ops.asff import asff_fuse
+from fastuav.ops.asff_weigh import can_weigh_and_fuse, weigh_and_fuse
+from fastuav.ops.convolve import convolve
 
 
 class ASFF(nn.Module):
@@ -50,8 +52,11 @@ class ASFF(nn.Module):
         if not torch.jit.is_tracing():  # sizes are tensors there
             self._check(features)
         aligned = [self._aligned(k, feature) for k, feature in enumerate(features)]
+        convs, norms = zip(*((compress.conv, compress.bn) for compress in self.compress), strict=True)
+        if can_weigh_and_fuse(aligned[0], norms):
+            return weigh_and_fuse(aligned, convs, norms, self.logits)
         compressed = [compress(feature) for compress, feature in zip(self.compress, aligned, strict=True)]
-        return asff_fuse(aligned, self.logits(torch.cat(compressed, 1)))
+        return asff_fuse(aligned, convolve(compressed, self.logits))
 
     def _aligned(self, k: int, feature: Tensor) -> Tensor:
         if k < self.level:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from fastuav.ops.batch_norm import empty_map
 from fastuav.ops.dispatch import opaque, use_triton
 
 
@@ -19,9 +20,13 @@ def asff_fuse(features: Sequence[Tensor], logits: Tensor) -> Tensor:
     """
     if not torch.jit.is_tracing():  # sizes are tensors there
         _check(features, logits)
-    dtype = functools.reduce(torch.promote_types, [feature.dtype for feature in features])
-    features = [feature.to(dtype) for feature in features]
+    features = in_one_dtype(features)
     return _Fuse.apply(logits, *features) if use_triton(features[0]) else _asff_reference(features, logits)
+
+
+def in_one_dtype(features: Sequence[Tensor]) -> list[Tensor]:
+    dtype = functools.reduce(torch.promote_types, [feature.dtype for feature in features])
+    return [feature.to(dtype) for feature in features]
 
 
 def _check(features: Sequence[Tensor], logits: Tensor) -> None:
@@ -47,21 +52,15 @@ def _asff_reference(features: list[Tensor], logits: Tensor) -> Tensor:
     return out.to(features[0].dtype)
 
 
-def _fake_map(like: Tensor) -> Tensor:
-    from fastuav.kernels.pixels import empty_map
-
-    return empty_map(like, like.shape)
-
-
-@opaque(lambda features, logits: _fake_map(features[0]))
-def _asff_forward(features: list[Tensor], logits: Tensor) -> Tensor:
+@opaque(lambda features, logits: empty_map(features[0], features[0].size(1)))
+def asff_fuse_forward(features: list[Tensor], logits: Tensor) -> Tensor:
     from fastuav.kernels.asff import asff_forward
 
     return asff_forward(features, logits)
 
 
-@opaque(lambda grad, features, logits: [_fake_map(tensor) for tensor in (logits, *features)])
-def _asff_backward(grad: Tensor, features: list[Tensor], logits: Tensor) -> list[Tensor]:
+@opaque(lambda grad, features, logits: [empty_map(x, x.size(1)) for x in (logits, *features)])
+def _asff_fuse_backward(grad: Tensor, features: list[Tensor], logits: Tensor) -> list[Tensor]:
     from fastuav.kernels.asff import asff_backward
 
     return asff_backward(grad, features, logits)
@@ -71,10 +70,10 @@ class _Fuse(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, *features: Tensor) -> Tensor:
         ctx.save_for_backward(logits, *features)
-        return _asff_forward(list(features), logits)
+        return asff_fuse_forward(list(features), logits)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
         logits, *features = ctx.saved_tensors
-        return tuple(_asff_backward(grad, features, logits))
+        return tuple(_asff_fuse_backward(grad, features, logits))

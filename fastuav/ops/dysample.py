@@ -13,8 +13,8 @@ from fastuav.ops.dispatch import exporting, opaque, use_triton
 
 Style = Literal["lp", "pl"]
 
-MAX_POINTS = 10**9
-"""The most output pixels times groups in one call. Two coordinates for each must be countable in 32 bits."""
+MAX_POINTS = 500_000_000
+"""The most output pixels times groups in one call. Four corners for each must be countable in 32 bits."""
 
 
 def dysample(

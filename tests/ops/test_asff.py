@@ -1,4 +1,5 @@
 import copy
+import functools
 import math
 import random
 
@@ -7,7 +8,9 @@ import torch
 
 from benchmarks import plain
 from fastuav.nn.asff import ASFF
+from fastuav.nn.conv import Conv
 from fastuav.ops.asff import asff_fuse
+from fastuav.ops.asff_weigh import weigh_and_fuse
 from fastuav.ops.dispatch import use_backend
 from tests.support.compare import DTYPES, assert_close
 from tests.support.maps import LAYOUTS, result_and_gradients
@@ -89,19 +92,65 @@ def test_compiles_to_one_graph(backend, device, batch):
     check(4, (batch, 6, 1, 3), device, layouts=list(LAYOUTS), run=compiled)
 
 
-@pytest.mark.parametrize(("level", "upsample"), [(0, "dysample"), (1, "nearest"), (2, "dysample")])
-def test_the_layer_follows_its_description(backend, device, level, upsample):
-    layer, features = ASFF([4, 8, 12], level, 4, upsample), pyramid([4, 8, 12], size=(2, 2))
-    exact, grad = copy.deepcopy(layer).double(), torch.randn_like(features[level])
+def check_layer(layer, features, device, layout, wrap=lambda forward: forward):
+    """Compare the result, every gradient and the running statistics with those of plain layers in float64."""
+    exact, grad = copy.deepcopy(layer).double(), torch.randn_like(features[layer.level])
     expected = result_and_gradients(
         lambda *maps: plain.asff(exact, maps), [x.double() for x in features], exact.parameters(), grad.double()
     )
-    layer.to(device)
-    actual = result_and_gradients(
-        lambda *maps: layer(maps), [x.to(device) for x in features], layer.parameters(), grad.to(device)
-    )
-    for name, ours, theirs in zip(["out", 0, 1, 2, *dict(layer.named_parameters())], actual, expected, strict=True):
-        assert_close(ours, theirs, what=name)
+    grad, *features = (LAYOUTS[layout](x.to(device)) for x in (grad, *features))
+    forward = wrap(layer.to(device).forward)
+    actual = result_and_gradients(lambda *maps: forward(maps), features, layer.parameters(), grad)
+    names = ["out", *range(len(features)), *dict(layer.named_parameters()), *dict(layer.named_buffers())]
+    for name, ours, theirs in zip(names, [*actual, *layer.buffers()], [*expected, *exact.buffers()], strict=True):
+        assert_close(ours, theirs, torch.float32, name)
+
+
+@pytest.mark.parametrize(
+    ("level", "upsample", "training"), [(0, "dysample", True), (1, "nearest", False), (2, "dysample", True)]
+)
+def test_the_layer_follows_its_description(backend, device, level, upsample, training):
+    layer = ASFF([4, 8, 12], level, 4, upsample).train(training)
+    check_layer(layer, pyramid([4, 8, 12], size=(2, 2)), device, layout="nchw")
+
+
+def test_the_layer_compiles_to_one_graph(device):
+    torch.compiler.reset()
+    compiler = functools.partial(torch.compile, fullgraph=True, backend="aot_eager")
+    with use_backend("triton"):
+        check_layer(ASFF([4, 8], 1), pyramid([4, 8], size=(2, 3)), device, layout="channel_slice", wrap=compiler)
+
+
+@pytest.mark.parametrize(
+    ("levels", "shape", "width", "dtype", "layout"),
+    [
+        (4, (2, 32, 4, 5), 16, torch.float16, "channels_last"),
+        (4, (1, 64, 5, 5), 16, torch.bfloat16, "channels_last"),
+        (3, (2, 5, 11, 13), 16, torch.float32, "crop"),
+        (2, (1, 40, 1, 9), 21, torch.float32, "channel_slice"),
+    ],
+)
+def test_the_weight_network_and_the_fusion_as_one_op(device, levels, shape, width, dtype, layout):
+    blocks = torch.nn.ModuleList(Conv(shape[1], width) for _ in range(levels))
+    for block in blocks:
+        torch.nn.init.uniform_(block.bn.weight, 0.5, 1.5)
+        torch.nn.init.normal_(block.bn.bias, std=0.5)
+    layers = torch.nn.ModuleList([blocks, torch.nn.Conv2d(levels * width, levels, 1)])
+    exact = copy.deepcopy(layers).double()
+
+    def separately(*maps):
+        return plain.asff_fuse(maps, exact[1](torch.cat(list(map(plain.conv, exact[0], maps)), 1)))
+
+    def together(*maps):
+        return weigh_and_fuse(maps, [block.conv for block in blocks], [block.bn for block in blocks], layers[1])
+
+    grad, *features = tensors = [torch.randn(shape).to(dtype) for _ in range(levels + 1)]
+    expected = result_and_gradients(separately, [x.double() for x in features], exact.parameters(), grad.double())
+    grad, *features = (LAYOUTS[layout](x.to(device)) for x in tensors)
+    with use_backend("triton"):
+        actual = result_and_gradients(together, features, layers.to(device).parameters(), grad)
+    for ours, theirs in zip([*actual, *layers.buffers()], [*expected, *exact.buffers()], strict=True):
+        assert_close(ours, theirs, dtype)
 
 
 def test_ada_yolos_parameter_counts_and_names():

@@ -1,12 +1,19 @@
 import torch
 
+from fastuav.nn.conv import Conv
 from fastuav.ops.asff import asff_fuse
+from fastuav.ops.asff_weigh import weigh_and_fuse
 
 
 def run():
-    """ADA-YOLO's finest level, and the coarsest of a model without P2."""
+    """ADA-YOLO's finest level as it trains, and the bare fusion on the coarsest level of a model without P2."""
     options = {"device": "meta", "dtype": torch.float16, "memory_format": torch.channels_last, "requires_grad": True}
-    for levels, channels, size in (4, 32, 160), (3, 256, 20):
-        features = [torch.empty(16, channels, size, size, **options) for _ in range(levels)]
-        out = asff_fuse(features, torch.empty(16, levels, size, size, **options))
-        out.backward(torch.empty_like(out))
+    with torch.device("meta"):
+        blocks, head = [Conv(32, 16) for _ in range(4)], torch.nn.Conv2d(64, 4, 1)
+    features = [torch.empty(16, 32, 160, 160, **options) for _ in range(4)]
+    out = weigh_and_fuse(features, [block.conv for block in blocks], [block.bn for block in blocks], head)
+    out.backward(torch.empty_like(out))
+
+    features = [torch.empty(16, 256, 20, 20, **options) for _ in range(3)]
+    out = asff_fuse(features, torch.empty(16, 3, 20, 20, **options))
+    out.backward(torch.empty_like(out))

@@ -73,3 +73,15 @@ class Dataset:
         if name not in self.splits:
             raise InputError(f"{self.path} has no split {name!r}; choose one of {', '.join(self.splits)}")
         return self.splits[name]
+
+    def places_of(self, names: tuple[str, ...]) -> NDArray[np.int64]:
+        """For each of a model's class `names`, the class of that name here, whatever its case, or -1."""
+        places = {name.casefold(): place for place, name in enumerate(self.classes)}
+        places |= {name: place for place, name in enumerate(self.classes)}
+        found = np.array([places.get(name, places.get(name.casefold(), -1)) for name in names])
+        if (found < 0).all():
+            raise InputError(
+                f"the weights' classes ({', '.join(names)}) share no name with those of {self.path} "
+                f"({', '.join(self.classes)}); use weights that were trained on these classes, or rename them"
+            )
+        return found

@@ -116,7 +116,7 @@ def _training_pool(dataset: Dataset) -> Sequence[Sample]:
     return next(iter(dataset.splits.values())) if len(dataset.splits) == 1 else dataset.splits["train"]
 
 
-def _hold_out(dataset: Dataset) -> tuple[list[Sample], list[Sample]]:
+def _hold_out(dataset: Dataset) -> tuple[Sequence[Sample], Sequence[Sample]]:
     """Split by a hash of the names, so that the choice survives a move, another format and another machine."""
     samples = _training_pool(dataset)
     if len(samples) < 2:

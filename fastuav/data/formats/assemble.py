@@ -127,7 +127,9 @@ def assemble(
         splits={name: samples[name] for name in SPLITS if samples.get(name)},
         protocol=protocol,
         dropped=tuple(dropped),
-        unscored_category_ids=tuple(category_ids[index] for index in np.flatnonzero(renumber[:-1] == ANY_CLASS)),
+        unscored_category_ids=tuple(
+            category_ids[index] for index in range(len(classes)) if renumber[index] == ANY_CLASS
+        ),
         split_category_ids={
             name: tuple(ids[index] for index in kept) for name, ids in (split_category_ids or {}).items()
         },
@@ -171,7 +173,7 @@ def _samples(labels: Labels) -> tuple[list[Sample], dict[str, list[str]]]:
 
 def _repeated(labels: Labels) -> NDArray[np.bool_]:
     """Rows that equal an earlier one. A hash finds the few suspects, since sorting whole rows is slow."""
-    columns = (labels.image_index, labels.class_ids, labels.ignored, *labels.xyxy.T)
+    columns: tuple[np.ndarray, ...] = (labels.image_index, labels.class_ids, labels.ignored, *labels.xyxy.T)
     hashes = np.zeros(len(labels.xyxy), np.uint64)
     for column in columns:
         hashes = (hashes ^ (column + 0.0).view(np.uint64)) * np.uint64(0x9E3779B97F4A7C15)

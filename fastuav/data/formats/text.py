@@ -79,7 +79,7 @@ class Rows:
         tables = [_read_table(file, width, reshape) if file else np.zeros((0, width)) for file in files]
         self.values = np.concatenate([np.zeros((0, width)), *tables])
         self.file_index = np.repeat(np.arange(len(files)), np.array([len(table) for table in tables], np.int64))
-        in_range = np.asarray((np.abs(self.values) < MAX_NUMBER).all(axis=1))
+        in_range = np.abs(self.values).max(axis=1) < MAX_NUMBER
         self.require(in_range, lambda row: f"every number must be finite, and below {MAX_NUMBER:g}; fix the row")
 
     def require(self, valid: NDArray[np.bool_], explain: Callable[[NDArray[np.float64]], str]) -> None:

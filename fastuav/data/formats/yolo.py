@@ -162,7 +162,7 @@ def _read_split(split: str, pairs: _Pairs, classes: Sequence[str] | None, has_ke
         lambda row: f"class {row[0]:g}, but the data set has classes 0 to {count - 1}; fix the label or add the class",
     )
     rows.require(  # with room for a box that overhangs its image
-        (np.abs(rows.values[:, 1:] - 0.5) <= 1).all(axis=1),
+        np.abs(rows.values[:, 1:] - 0.5).max(axis=1) <= 1,
         lambda row: (
             f"expected fractions of the image from 0 to 1, but the box is {' '.join(f'{v:g}' for v in row[1:])};"
             " if these are pixels, divide x and width by the image's width, and y and height by its height"

@@ -38,8 +38,8 @@ def _norm_act_forward_kernel(
     tail_ptr: tl.tensor | None,
     eps: float,
     tail_channels: int,
-    pixels: int,
-    span: int,
+    pixels: tl.int64,
+    span: tl.int64,
     chunks: int,
     channels: int,
     BLOCK_P: tl.constexpr,
@@ -97,8 +97,8 @@ def _norm_act_sums_kernel(
     partial_ptr: tl.tensor,
     eps: float,
     tail_channels: int,
-    pixels: int,
-    span: int,
+    pixels: tl.int64,
+    span: tl.int64,
     chunks: int,
     channels: int,
     BLOCK_P: tl.constexpr,
@@ -137,8 +137,8 @@ def _norm_act_backward_kernel(
     pixel_share: float,
     eps: float,
     tail_channels: int,
-    pixels: int,
-    span: int,
+    pixels: tl.int64,
+    span: tl.int64,
     chunks: int,
     channels: int,
     BLOCK_P: tl.constexpr,
@@ -175,9 +175,9 @@ def norm_act_forward(
 ) -> None:
     """Fill `out` and `tail`. Without `moments` (2, C) and `weight`, the norm is only its bias."""
     tiling = tile(x, reducing=False)
-    tensors = x, moments, weight, bias, residual, out, tail
+    tensors = moments, weight, bias, residual, out, tail
     tail_channels = 0 if tail is None else tail.shape[1]
-    launch(_norm_act_forward_kernel, tiling.grid, *tensors, eps, tail_channels, **tiling.arguments)
+    launch(_norm_act_forward_kernel, tiling.grid, x, *tensors, eps, tail_channels, **tiling.arguments)
 
 
 def norm_act_backward(
@@ -191,17 +191,17 @@ def norm_act_backward(
     grad_tail: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The gradient of `x`, and those of the weight and the bias as (2, C)."""
-    tensors = x, moments, weight, bias, grad_out, grad_tail
+    tensors = moments, weight, bias, grad_out, grad_tail
     tail_channels = 0 if grad_tail is None else grad_tail.shape[1]
 
     tiling = tile(x, reducing=True)
     partial = x.new_empty(tiling.chunks, 2, x.shape[1], dtype=torch.float32)
-    launch(_norm_act_sums_kernel, tiling.grid, *tensors, partial, eps, tail_channels, **tiling.arguments)
+    launch(_norm_act_sums_kernel, tiling.grid, x, *tensors, partial, eps, tail_channels, **tiling.arguments)
     sums = partial.sum(0)
 
     tiling = tile(x, reducing=False)
     grad_x = torch.empty_like(x, memory_format=torch.channels_last)
     pixel_share = x.shape[1] / x.numel() if training else 0.0  # running statistics do not depend on x
     scalars = pixel_share, eps, tail_channels
-    launch(_norm_act_backward_kernel, tiling.grid, *tensors, sums, grad_x, *scalars, **tiling.arguments)
+    launch(_norm_act_backward_kernel, tiling.grid, x, *tensors, sums, grad_x, *scalars, **tiling.arguments)
     return grad_x, sums

@@ -32,7 +32,7 @@ class Tiling(NamedTuple):
     chunks: int
     """In each group."""
     grid: tuple[int, int, int]
-    arguments: dict[str, int]
+    arguments: dict[str, Any]
 
 
 def tile(x: Tensor, *, reducing: bool, by_image: bool = False, maps: int = 1) -> Tiling:
@@ -58,7 +58,7 @@ def tile(x: Tensor, *, reducing: bool, by_image: bool = False, maps: int = 1) ->
 
 
 @triton.jit
-def own_rows(pixels: int, span: int, chunks: int) -> tuple[tl.tensor, tl.tensor]:
+def own_rows(pixels: tl.int64, span: tl.int64, chunks: int) -> tuple[tl.tensor, tl.tensor]:
     """This program's first row and the one past its last, in int64, so that no offset can wrap."""
     group_start = (tl.program_id(0) // chunks).to(tl.int64) * pixels
     start = group_start + (tl.program_id(0) % chunks).to(tl.int64) * span

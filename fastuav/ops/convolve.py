@@ -10,26 +10,30 @@ from torch.nn import functional as F
 
 from fastuav.ops.dispatch import current_backend, exporting
 from fastuav.ops.rebuild import is_rebuildable, rebuild, saves_by_hand
+from fastuav.ops.weight_gradient import strips_are_faster, weight_gradient_by_strips
 
 Maps = Tensor | Sequence[Tensor]
 """A map (B, C, H, W), or several that stand for their concatenation along the channels."""
 
 
 def convolve(x: Maps, conv: nn.Conv2d, with_bias: bool = True) -> Tensor:
-    """`conv(x)`, for a convolution that pads with zeros. The arithmetic stays with cuDNN, cuBLAS or oneDNN.
+    """`conv(x)`. The arithmetic stays with cuDNN, cuBLAS or oneDNN.
 
     A 1x1 convolution of a concatenation is a sum of matrix products over the parts, so no joined map is written
     or saved, and each part gets a dense gradient.
     """
     parts = [x] if isinstance(x, Tensor) else list(x)
-    if len(parts) > 1:
+    if conv.padding_mode != "zeros" or isinstance(conv.padding, str):
+        raise ValueError(f"the convolution must be padded by a number of zeros; got {conv}")
+    if not torch.jit.is_tracing():  # sizes are tensors there
         _check_parts(parts, conv)
+    if len(parts) > 1:
         pointwise = (conv.kernel_size, conv.stride, conv.padding, conv.groups) == ((1, 1), (1, 1), (0, 0), 1)
         if not pointwise or exporting() or current_backend() == "reference":
             parts = [torch.cat(parts, 1)]
 
     weight, bias = conv.weight, conv.bias if with_bias else None
-    by_hand = saves_by_hand() and (len(parts) > 1 or is_rebuildable(parts[0]))
+    by_hand = saves_by_hand()
     if len(parts) == 1 and not by_hand:
         return conv(parts[0]) if bias is conv.bias else _convolve(conv, weight, None, parts)
 
@@ -43,8 +47,7 @@ def convolve(x: Maps, conv: nn.Conv2d, with_bias: bool = True) -> Tensor:
 
 
 def _check_parts(parts: list[Tensor], conv: nn.Conv2d) -> None:
-    first = parts[0].shape
-    alike = all(part.ndim == 4 and part.shape[0] == first[0] and part.shape[2:] == first[2:] for part in parts)
+    alike = all(p.ndim == 4 and p.shape[0] == parts[0].shape[0] and p.shape[2:] == parts[0].shape[2:] for p in parts)
     if not alike or sum(part.shape[1] for part in parts) != conv.in_channels:
         raise ValueError(
             f"the maps must be (B, C, H, W), differ only in C and have {conv.in_channels} channels together; "
@@ -85,13 +88,14 @@ class _Convolve(torch.autograd.Function):
         _, needs_weight, needs_bias, *needs_parts = ctx.needs_input_grad
         conv = ctx.conv
         geometry = conv.stride, conv.padding, conv.dilation, False, (0, 0), conv.groups
+        by_strips = needs_weight and strips_are_faster(grad_out, conv)
 
         grad_parts, grad_weights = [], []
         for part, part_weight, needs_part in zip(parts, _split_weight(weight, parts), needs_parts, strict=True):
             grad_part, grad_weight, _ = torch.ops.aten.convolution_backward(
-                grad_out, part, part_weight, None, *geometry, (needs_part, needs_weight, False)
+                grad_out, part, part_weight, None, *geometry, (needs_part, needs_weight and not by_strips, False)
             )
             grad_parts.append(grad_part)
-            grad_weights.append(grad_weight)
+            grad_weights.append(weight_gradient_by_strips(part, grad_out, conv) if by_strips else grad_weight)
         grad_weight = torch.cat(grad_weights, 1) if needs_weight and len(parts) > 1 else grad_weights[0]
         return None, grad_weight, grad_out.sum((0, 2, 3)) if needs_bias else None, *grad_parts

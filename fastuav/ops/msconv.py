@@ -30,7 +30,8 @@ def msconv_fuse(branches: Sequence[Tensor], norms: Sequence[Norm], fc1: nn.Conv2
     Each norm is an `nn.BatchNorm2d`, whose running statistics are updated in place in training, or the bias (C,) of
     one that was folded. `fc1` and `fc2` are 1x1 convolutions with bias.
     """
-    _check(branches, norms, fc1, fc2)
+    if not torch.jit.is_tracing():  # sizes are tensors there
+        _check(branches, norms, fc1, fc2)
     if not (use_triton(branches[0]) and can_fuse(branches[0], norms)):
         return msconv_fuse_reference(branches, norms, fc1, fc2)
 

@@ -27,7 +27,11 @@ def norm_act(x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
     `norm` is an `nn.BatchNorm2d`, whose running statistics are updated in place in training, or the bias (C,) of one
     that was folded.
     """
-    if residual is not None and (residual.shape != x.shape or residual.device != x.device):
+    if (
+        residual is not None
+        and not torch.jit.is_tracing()
+        and (residual.shape != x.shape or residual.device != x.device)
+    ):
         raise ValueError(
             f"the residual must be {tuple(x.shape)} on {x.device}, as x is; "
             f"got {tuple(residual.shape)} on {residual.device}"
@@ -43,7 +47,7 @@ def norm_act_with_tail(x: Tensor, norm: Norm, tail_channels: int) -> tuple[Tenso
     A convolution would copy that slice, and its gradient would be padded and added. The kernels write it densely
     beside `y`, and add the two gradients as they read them.
     """
-    if x.ndim != 4 or not 0 < tail_channels <= x.shape[1]:
+    if not torch.jit.is_tracing() and (x.ndim != 4 or not 0 < tail_channels <= x.shape[1]):
         raise ValueError(f"the tail must be some of the channels of a map; got {tail_channels} of {tuple(x.shape)}")
     out, tail = _norm_act(x, norm, None, tail_channels)
     return out, tail
@@ -55,10 +59,11 @@ def norm_act_reference(x: Tensor, norm: Norm, residual: Tensor | None = None) ->
 
 
 def _norm_act(x: Tensor, norm: Any, residual: Tensor | None, tail_channels: int) -> tuple[Tensor, ...]:
-    check_norm(x, norm)
+    if not torch.jit.is_tracing():  # sizes are tensors there
+        check_norm(x, norm)
     kernels, folded = use_triton(x), isinstance(norm, Tensor)
-    # Without kernels the one gain is in what backward keeps.
-    if not ((kernels or (saves_by_hand() and not folded)) and can_fuse(x, [norm])):
+    gains = kernels or (saves_by_hand() and not folded)  # without kernels, only in what backward keeps
+    if not (gains and can_fuse(x, [norm])):
         out = norm_act_reference(x, norm, residual)
         return (out, out[:, -tail_channels:]) if tail_channels else (out,)
 
@@ -71,7 +76,7 @@ def _norm_act(x: Tensor, norm: Any, residual: Tensor | None, tail_channels: int)
     outputs = _NormAct.apply(x, moments, weight, bias, residual, eps, training, tail_channels, kernels)
     if residual is None:
         forward = _norm_act_forward if kernels else _forward_pytorch
-        offer(outputs, lambda *saved: forward(*saved, None, eps, tail_channels))
+        offer(outputs, lambda x, moments, weight, bias: forward(x, moments, weight, bias, None, eps, tail_channels))
     return outputs
 
 

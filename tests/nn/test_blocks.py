@@ -150,6 +150,12 @@ def test_an_export_holds_only_standard_ops():
     assert_close(exported.module()(x), network(x))
 
 
+@pytest.mark.filterwarnings("error::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
+def test_a_trace_takes_other_sizes():
+    network, x = fold_batch_norms(small_network()), random_map((2, 3, 9, 16))
+    assert_close(torch.jit.trace(network, random_map((1, 3, 14, 10)))(x), network(x))
+
+
 class Allocations(TorchDispatchMode):
     """Notes each op, and the memory of each result."""
 

@@ -69,8 +69,9 @@ def test_awkward_shapes_layouts_and_modes(seed, device):
     assert_matches_twin(module.to(device), branches, "triton")
 
 
-def test_an_empty_batch(device):
-    assert_matches_twin(Fusion(3).to(device), branches_of((0, 3, 2, 2), device), "triton")
+@pytest.mark.parametrize("shape", [(0, 3, 2, 2), (1, 1, 1, 1)])
+def test_an_empty_batch_and_a_single_pixel(shape, device):
+    assert_matches_twin(Fusion(shape[1]).to(device).train(shape[0] == 0), branches_of(shape, device), "triton")
 
 
 def test_compiles_as_one_graph(device):

@@ -64,6 +64,7 @@ def test_more_chunks_than_one_merge_takes(device, monkeypatch):
 
 
 @both_paths
+@pytest.mark.filterwarnings("ignore:overflow encountered in exp")  # the interpreter, in masked lanes
 def test_a_large_mean_does_not_swallow_the_variance(backend, device):
     x = random_map((2, 4, 30, 30), device=device) + 1000  # E[x²] - E[x]² would be some percent off
     norm = nn.BatchNorm2d(4, momentum=1.0, device=device)

@@ -35,7 +35,7 @@ def _asff_forward_kernel(
     out_ptr: tl.tensor,
     logits_stride: int,
     feature_strides: tl.tuple,
-    pixels: int,
+    pixels: tl.int64,
     CHANNELS: tl.constexpr,
     LEVELS: tl.constexpr,
     BLOCK_PIXELS: tl.constexpr,
@@ -65,7 +65,7 @@ def _asff_backward_kernel(
     grad_stride: int,
     logits_stride: int,
     feature_strides: tl.tuple,
-    pixels: int,
+    pixels: tl.int64,
     CHANNELS: tl.constexpr,
     LEVELS: tl.constexpr,
     BLOCK_PIXELS: tl.constexpr,
@@ -120,6 +120,6 @@ def asff_backward(grad: Tensor, features: list[Tensor], logits: Tensor, of_featu
     maps, strides = zip(*map(pixel_rows, features), strict=True)
     (grad, grad_stride), (logits, logits_stride) = pixel_rows(grad), pixel_rows(logits)
     grid, sizes = _tiling(features)
-    tensors = grad, logits, maps, grads[0], tuple(grads[1:]) or None
-    launch(_asff_backward_kernel, grid, *tensors, grad_stride, logits_stride, strides, **sizes)
+    tensors = logits, maps, grads[0], tuple(grads[1:]) or None
+    launch(_asff_backward_kernel, grid, grad, *tensors, grad_stride, logits_stride, strides, **sizes)
     return grads

@@ -199,7 +199,8 @@ def dysample_backward(
     launch(
         _dysample_gather_kernel,
         (triton.cdiv(cells * groups, block_groups),),
-        *(grad, x, positions, positions.abs().amax().ceil().int() if deterministic else None),
+        grad,
+        *(x, positions, positions.abs().amax().ceil().int() if deterministic else None),
         *(grad_sampled, grad_positions, grad_stride, x_stride, cells, height, width),
         **layer,
         BLOCK_OUTPUTS=block_outputs,
@@ -211,7 +212,8 @@ def dysample_backward(
         launch(
             _dysample_scatter_kernel,
             (triton.cdiv(points, SCATTER_POINTS),),
-            *(grad, positions, grad_sampled, grad_stride, points, width),
+            grad,
+            *(positions, grad_sampled, grad_stride, points, width),
             **layer,
             BLOCK_POINTS=SCATTER_POINTS,
         )
@@ -221,7 +223,8 @@ def dysample_backward(
     launch(
         _dysample_conv_backward_kernel,
         (len(partials) * triton.cdiv(channels, 32),),
-        *(x, weight.contiguous(), slopes if len(slopes) else None, grad_sampled, grad_positions, grad_x, partials),
+        x,
+        *(weight.contiguous(), slopes if len(slopes) else None, grad_sampled, grad_positions, grad_x, partials),
         *(x_stride, cells),
         **layer,
         ROWS=rows,

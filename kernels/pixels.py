@@ -24,7 +24,8 @@ def pixel_rows(x: Tensor) -> tuple[Tensor, int]:
     batch, channels, height, width = x.shape
     spacing = next((x.stride(dim) for dim in (3, 2, 0) if x.size(dim) > 1), channels)
     even = (height * width * spacing, 1, width * spacing, spacing)
-    if all(size == 1 or stride == wanted for size, stride, wanted in zip(x.shape, x.stride(), even, strict=True)):
+    strides = zip(x.shape, x.stride(), even, strict=True)
+    if spacing < 2**31 and all(size == 1 or stride == wanted for size, stride, wanted in strides):  # passed as int32
         return x, spacing
     return empty_map(x, (batch, channels, height, width)).copy_(x), channels
 

@@ -25,3 +25,16 @@ def device():
 
     harden()
     return torch.device("cpu")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    """Keep what the library remembers out of the user's cache."""
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+def pytest_terminal_summary(terminalreporter):
+    reports = [report for outcome in ("passed", "failed") for report in terminalreporter.getreports(outcome)]
+    if notes := sorted(value for report in reports for name, value in report.user_properties if name == "note"):
+        terminalreporter.section("kernel builds")
+        terminalreporter.line("\n".join(notes))

@@ -121,7 +121,7 @@ class _DetectConfig(_NetworkConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class ScoreConfig(Settings):
-    split: str | None = setting(None, "train, val or test. Default: val.")
+    split: str | None = setting(None, "train, val, test, or held-out: what training set aside. Default: val.")
     protocol: ProtocolName | None = setting(None, "The scoring rules. Default: the data set's own.")
     max_det: int | None = setting(None, "The cap on detections. Default: the protocol's.", 1)
 

@@ -11,7 +11,7 @@ from fastuav.engine.files import output_folder, refuse_existing, write_atomicall
 from fastuav.engine.val import ValScores
 
 _SCENES = {"train": 256, "val": 32, "test": 64}
-_EPOCHS = 20
+_EPOCHS = 14
 _PICTURES = 8
 
 

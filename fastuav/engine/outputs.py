@@ -7,12 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
+from fastuav.data.formats import visdrone
 from fastuav.data.images import read_image, to_bgr8, write_image
 from fastuav.data.load import load_dataset
 from fastuav.data.results import coco_records, visdrone_rows
 from fastuav.detections import Detections
 from fastuav.draw import draw_boxes
 from fastuav.engine.files import output_folder, refuse_existing, write_atomically
+from fastuav.engine.weights import Weights
 from fastuav.errors import InputError
 
 _SUFFIXES = {"image": ".jpg", "visdrone": ".txt"}
@@ -26,12 +28,18 @@ class Writer:
         images: Sequence[Path | np.ndarray],
         kind: str,
         out: str | Path | None,
-        category_ids: Sequence[int | str],
+        weights: Weights,
         data: str | None,
     ) -> None:
-        self._images, self._kind, self._category_ids = images, kind, category_ids
+        self._images, self._kind = images, kind
         self._names = list(_distinct(image.stem if isinstance(image, Path) else "image" for image in images))
-        self._image_ids = _image_ids(images, self._names, data) if kind == "coco" else []
+        self._image_ids: Sequence[int | str] = self._names
+        self._category_ids: Sequence[int | str] = weights.category_ids
+        if kind == "coco" and data:
+            self._image_ids, self._category_ids = _coco_ids(images, self._names, weights.classes, data)
+        elif kind == "visdrone" and {name.casefold() for name in weights.classes} <= set(visdrone.CLASSES):
+            # Weights that were trained on a converted copy of VisDrone number its classes in another way.
+            self._category_ids = [visdrone.CLASSES.index(name.casefold()) + 1 for name in weights.classes]
         self._records: list[dict[str, object]] = []
         self.folder = output_folder(out, "predict")
         for index in range(len(images)):
@@ -70,15 +78,19 @@ def _distinct(stems: Iterable[str]) -> Iterator[str]:
         yield name
 
 
-def _image_ids(images: Sequence[Path | np.ndarray], names: list[str], data: str | None) -> list[int | str]:
-    if data is None:
-        return list(names)
-    samples = itertools.chain.from_iterable(load_dataset(data).splits.values())
-    known = {sample.path.resolve(): sample for sample in samples}
-    ids = []
+def _coco_ids(
+    images: Sequence[Path | np.ndarray], names: list[str], classes: tuple[str, ...], data: str
+) -> tuple[list[int | str], list[int | str]]:
+    """The ids that the data set's own label file has for the images and for the classes."""
+    dataset = load_dataset(data)
+    known = {sample.path.resolve(): (split, sample) for split, part in dataset.splits.items() for sample in part}
+    image_ids, split = [], ""
     for image, name in zip(images, names, strict=True):
-        sample = known.get(image.resolve()) if isinstance(image, Path) else None
-        if sample is None:
+        if not isinstance(image, Path) or image.resolve() not in known:
             raise InputError(f"{image if isinstance(image, Path) else 'an array'} is no image of {data}")
-        ids.append(name if sample.image_id is None else sample.image_id)
-    return ids
+        split, sample = known[image.resolve()]
+        image_ids.append(name if sample.image_id is None else sample.image_id)
+    places = dataset.places_of(classes)
+    if (places < 0).any():
+        raise InputError(f"{data} has no class {classes[places.argmin()]!r}, so its boxes would have no category id")
+    return image_ids, [dataset.split_category_ids.get(split, dataset.category_ids)[place] for place in places]

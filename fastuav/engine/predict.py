@@ -29,7 +29,7 @@ def predict(
         yield from (found for _, found in _detect(predictor, expand(source), imgsz, config, unreadable))
     else:
         images = list(expand(source))
-        writer = Writer(images, config.format or "image", out, weights.category_ids, config.data)
+        writer = Writer(images, config.format or "image", out, weights, config.data)
         boxes = 0
         with image_progress() as progress:
             task = progress.add_task("predicting", total=len(images))

@@ -5,7 +5,6 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
 import torch
 
 from fastuav.console import image_progress, notice
@@ -20,7 +19,6 @@ from fastuav.engine.info import count_gflops, count_parameters
 from fastuav.engine.predictor import Predictor
 from fastuav.engine.team import Team
 from fastuav.engine.weights import Weights
-from fastuav.errors import InputError
 from fastuav.metrics.protocols import PROTOCOLS
 from fastuav.metrics.score import score
 from fastuav.metrics.scores import Scores
@@ -55,7 +53,9 @@ class Validator:
 
     def score(self, weights: Weights, device: torch.device) -> Scores:
         config, classes = self._config, self._dataset.classes
-        to_data_class = _match_classes(weights.classes, self._dataset)
+        to_data_class = self._dataset.places_of(weights.classes)
+        if unknown := [name for place, name in enumerate(classes) if place not in to_data_class]:
+            notice(f"The weights have no class {', '.join(unknown)}: such objects count as missed.")
         protocol = config.protocol or self._dataset.protocol
         rules = PROTOCOLS[protocol]
         max_det = (config.max_det or rules.max_det) * (len(weights.classes) if rules.cap_per_class else 1)
@@ -85,22 +85,6 @@ class Validator:
         if len(self._kept) < self._room:
             self._kept[index] = frame
         return frame
-
-
-def _match_classes(names: tuple[str, ...], dataset: Dataset) -> np.ndarray:
-    """For each class of the weights, the data set's class of that name, or -1."""
-    if names == dataset.classes:
-        return np.arange(len(names))
-    places = {name.casefold(): place for place, name in enumerate(dataset.classes)}
-    matched = np.array([places.get(name.casefold(), -1) for name in names])
-    if (matched < 0).all():
-        raise InputError(
-            f"the weights' classes ({', '.join(names)}) share no name with those of {dataset.path} "
-            f"({', '.join(dataset.classes)}); use weights that were trained on these classes, or rename them"
-        )
-    if unknown := [name for place, name in enumerate(dataset.classes) if place not in matched]:
-        notice(f"The weights have no class {', '.join(unknown)}: such objects count as missed.")
-    return matched
 
 
 def validate(weights: Weights, data: str | Path, config: ValConfig) -> ValScores:

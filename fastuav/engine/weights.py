@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+import torch
+
 from fastuav.console import notice
 from fastuav.engine.tensor_file import load_tensors, save_tensors
 from fastuav.errors import InputError
@@ -35,7 +37,8 @@ class Weights:
     def load(cls, path: str | Path) -> Self:
         tensors, description = load_tensors(Path(path).expanduser(), "weights")
         try:
-            model = create_model(description["model"], len(description["classes"]))
+            with torch.random.fork_rng(devices=[]):  # the caller's random state stays as it was
+                model = create_model(description["model"], len(description["classes"]))
             model.load_state_dict(tensors)
             return cls(
                 model=model.eval(),

@@ -1,0 +1,87 @@
+import json
+import sys
+
+import pytest
+
+from fastuav import Detector, InputError, use_backend
+from fastuav.cli import main
+
+
+@pytest.fixture
+def fastuav(monkeypatch, capsys, tmp_path):
+    """Runs the command line, and returns its status, standard output and standard error."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["fastuav", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, *capsys.readouterr()
+
+    return run
+
+
+def test_train_val_predict_and_score(fastuav, scenes, tmp_path):
+    assert fastuav("train", scenes, "--model", "msconv-yolo", "--epochs", 1, "--imgsz", 64, "--no-val")[:2] == (0, "")
+    best = "runs/msconv-yolo/best.safetensors"
+    scores = json.loads(fastuav("val", best, scenes, "--json", "--protocol", "aitod")[1])
+    assert scores.keys() >= {"ap", "ap50", "ap75", "per_class", "precision", "recall", "f1", "gflops", "parameters"}
+    assert (scores["protocol"], scores["split"], scores["max_det"], scores["imgsz"]) == ("aitod", "val", 1500, 64)
+
+    assert fastuav("predict", best, scenes / "images/val")[0] == 0
+    assert len(list((tmp_path / "runs/predict").glob("*.jpg"))) == 5
+    assert fastuav("predict", best, scenes / "images/val", "--format", "coco", "--conf", 0.01, "--out", "coco")[0] == 0
+    assert "coco protocol, val split, at most 100" in fastuav("score", "coco/predictions.json", scenes)[1]
+    assert json.loads(fastuav("info", best, "--json")[1])["classes"] == ["car", "bus", "boat"]
+
+
+def test_info_and_inspect(fastuav, scenes, tmp_path):
+    facts = json.loads(fastuav("info", "ada-yolo", "--json")[1])
+    assert (facts["parameters"], round(facts["gflops"], 2)) == (3_157_528, 12.73)
+    assert json.loads(fastuav("info", "yolov8n", "--classes", 80, "--json")[1])["parameters"] == 3_157_200
+    assert json.loads(fastuav("inspect", scenes, "--json")[1])["splits"]["train"]["images"] == 6
+    assert fastuav("inspect", scenes)[0] == 0
+    assert (tmp_path / "runs/inspect/labels.jpg").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("train nowhere", "nowhere: no such file"),
+        ("train DATA --model yolov9", "no model 'yolov9'"),
+        ("train DATA --imgsz 100", "try 96 or 128"),
+        ("train DATA --imgsz 64000", "from 64 to 8192"),
+        ("train DATA --epochs 0", "epochs must be a whole number of at least 1"),
+        ("train DATA --lr nan", "lr must be a number"),
+        ("train DATA --box-loss giou", "wiou3; got 'giou'"),
+        ("train DATA --device 0,1", "torchrun"),
+        ("train DATA --device cuda:99", "no device cuda:99"),
+        ("train DATA --weights [red].safetensors", "[red].safetensors is not a file"),
+        ("train DATA --out WEIGHTS", "cannot make the folder"),
+        ("resume DATA", "holds no config.yaml"),
+        ("val ada-yolo DATA", "train it first"),
+        ("val WEIGHTS DATA --split dev", "no split 'dev'"),
+        ("predict WEIGHTS nothing.jpg", "nothing.jpg: no such file"),
+        ("predict WEIGHTS DATA --conf 25", "conf must be a number from 0 to 1"),
+        ("info ada-yolo --classes 0", "at least one class"),
+    ],
+)
+def test_wrong_input_gets_one_message_and_status_2(fastuav, scenes, weights, tmp_path, arguments, cause):
+    status, output, errors = fastuav(*({"DATA": scenes, "WEIGHTS": weights}.get(a, a) for a in arguments.split()))
+    assert (status, output) == (2, "")
+    assert cause in errors
+    assert errors.count("\n") == 1
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_misspelt_keyword_is_refused(scenes):
+    with pytest.raises(InputError, match="did you mean 'epochs'"):
+        Detector().train(scenes, epoch=3)
+
+
+def test_doctor_checks_the_kernels(fastuav, device):
+    with use_backend("triton"):
+        status, output, _ = fastuav("doctor")
+    assert status == 0
+    assert "Triton kernels" in output
+    assert output.count(" ok") >= 6

@@ -1,0 +1,32 @@
+"""Counts what a step asks of a device: launches, bytes, and reads that make the host wait."""
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+_WAITS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+
+
+def tensor_bytes(*trees):
+    return sum(leaf.nbytes for leaf in tree_leaves(trees) if torch.is_tensor(leaf))
+
+
+class Census(TorchDispatchMode):
+    """Sees PyTorch's ops, not Triton's launches."""
+
+    def __init__(self):
+        super().__init__()
+        self.ops, self.syncs, self.bytes = [], [], 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        out, name = op(*args, **(kwargs or {})), op.overloadpacket.__name__
+        if name in ("index", "index_put", "index_put_"):
+            waits = any(index is not None and index.dtype == torch.bool for index in args[1])
+        else:
+            waits = bool(_WAITS & set(op.tags))
+        if waits or name == "lift_fresh":  # the latter is torch.tensor(...), a blocking upload
+            self.syncs.append(name)
+        if not op.is_view and "empty" not in name and name != "_unsafe_view":
+            self.ops.append((name, [tuple(t.shape) for t in tree_leaves((args, out)) if torch.is_tensor(t)]))
+            self.bytes += tensor_bytes(args, kwargs, out)
+        return out

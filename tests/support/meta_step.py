@@ -1,0 +1,65 @@
+"""Runs training steps as a card would, on meta tensors, and records every launch. It needs no TRITON_INTERPRET.
+
+`python -m tests.support.meta_step DATA` prints both detectors' launches as JSON, for steps early and late in a run.
+"""
+
+import json
+import sys
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import torch
+import triton
+
+import fastuav
+from fastuav.data.load import load_dataset
+from fastuav.data.loader import TrainLoader
+from fastuav.engine.config import TrainConfig
+from fastuav.engine.schedule import Schedule
+from fastuav.engine.step import Step
+from fastuav.engine.team import Team
+from tests.support.census import Census, tensor_bytes
+
+META = torch.device("meta")
+
+
+def record_steps(name, dataset, imgsz, batch):
+    """What a step launches in the first and in the last epoch."""
+    samples = dataset.split("train")
+    config = TrainConfig(batch=batch).with_recipe(name, imgsz).fitted(images=len(samples), processes=1, room=batch)
+    kernels, moved = [], []
+
+    def record(kernel, *args, grid, warmup, **kwargs):
+        shapes = [tuple(arg.shape) if torch.is_tensor(arg) else repr(arg) for arg in args]
+        kernels.append((kernel.__name__, grid, shapes, repr(kwargs)))
+        moved.append(tensor_bytes(args, kwargs))
+
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        fastuav.use_backend("triton"),
+        mock.patch.object(triton.JITFunction, "run", record),
+        TrainLoader(
+            samples, imgsz=imgsz, batch=batch, augmentation=config, device=META, seed=0, scratch=Path(scratch)
+        ) as loader,
+    ):
+        step = Step(
+            fastuav.create_model(name, len(dataset.classes)), config, loader.render, META, torch.float32, Team()
+        )
+        for epoch in 0, config.epochs - 1:
+            rates = torch.tensor(Schedule(config, len(loader)).epoch(epoch)[0], device=META)
+            tensors = next(loader.epoch(epoch, mosaic=epoch == 0))
+            kernels.clear(), moved.clear()
+            with Census() as census:
+                step(rates, *tensors)
+            yield {
+                "kernels": list(kernels),
+                "ops": census.ops,
+                "syncs": census.syncs,
+                "bytes": census.bytes + sum(moved),
+            }
+
+
+if __name__ == "__main__":
+    data = load_dataset(sys.argv[1])
+    print(json.dumps({name: list(record_steps(name, data, 128, 2)) for name in ("ada-yolo", "msconv-yolo")}))

@@ -52,7 +52,8 @@ class _Scene:
         cv2.fillPoly(self.image, [np.round((points * self._zoom - 0.5) * 16).astype(np.int32)], colour, cv2.LINE_AA, 4)
 
     def _building(self) -> None:
-        outline = _rectangle(self._rng.uniform(0, _UNITS, 2), *self._rng.uniform(12, 26, 2), self._rng.normal(0, 0.2))
+        centre, (length, width) = self._rng.uniform(0, _UNITS, 2), self._rng.uniform(12, 26, 2)
+        outline = _rectangle(centre, length, width, self._rng.normal(0, 0.2))
         roofs = [(80, 95, 150), (140, 140, 145), (100, 120, 140)]
         self._polygon(outline + 1.5, (45, 60, 50))
         self._polygon(outline, roofs[self._rng.integers(len(roofs))])

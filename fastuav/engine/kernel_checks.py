@@ -76,7 +76,7 @@ def _msconv(inputs: _Inputs) -> Sequence[Tensor]:
 
 def _norm_act(inputs: _Inputs) -> Sequence[Tensor]:
     norm = inputs.layer(nn.BatchNorm2d(32))
-    return [norm_act(inputs.map(2, 32, 19, 17), norm, inputs.map(2, 32, 19, 17)), norm.get_buffer("running_var")]  # type: ignore[arg-type]
+    return [norm_act(inputs.map(2, 32, 19, 17), norm, inputs.map(2, 32, 19, 17)), norm.get_buffer("running_var")]
 
 
 def _loss(inputs: _Inputs) -> Sequence[Tensor]:
@@ -98,7 +98,8 @@ def _mosaic(inputs: _Inputs) -> Sequence[Tensor]:
     pool = torch.arange(2 * 16 * 16 * 3) * 37 % 256
     tiles = torch.tensor([[[0, 48, 0, 0, 16, 16], [768, 48, 16, 8, 32, 24], [0] * 6, [0] * 6]])
     warps = torch.tensor([[-0.5, 1.0, 26.25, -3.5, 0.0, 1.0, 1.0]])
-    return [mosaic(*(t.to(inputs.device) for t in (pool.byte(), tiles, warps)), 32, inputs.dtype)]  # type: ignore[call-arg]
+    pool, tiles, warps = (tensor.to(inputs.device) for tensor in (pool.byte(), tiles, warps))
+    return [mosaic(pool, tiles, warps, 32, inputs.dtype)]
 
 
 _OPS: dict[str, Callable[[_Inputs], Sequence[Tensor]]] = {

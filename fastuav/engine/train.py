@@ -8,7 +8,7 @@ import torch
 from fastuav.console import notice
 from fastuav.data.dataset import Dataset
 from fastuav.data.load import load_dataset, training_splits
-from fastuav.engine.config import RECIPES, TrainConfig
+from fastuav.engine.config import TrainConfig
 from fastuav.engine.devices import pick_device, pick_dtype, working_on
 from fastuav.engine.doctor import check_kernels_once
 from fastuav.engine.loop import Loop
@@ -43,7 +43,7 @@ def resume(folder: str | Path, data: str | Path | None = None, device: str | Non
 def _train(
     data: str | Path, config: TrainConfig, start: Weights | None, out: str | Path | None, resumed: Run | None
 ) -> Run:
-    assert config.imgsz and config.recipe
+    assert config.imgsz
     device = pick_device(config.device)
     dtype = pick_dtype(config.precision, device, training=True)
     with working_on(device), join_team(device) as team:
@@ -64,7 +64,7 @@ def _train(
         assert config.batch
         if config.batch != wanted.batch:
             notice(
-                f"The recipe's batch of {RECIPES[config.recipe]['batch']} does not fit in {free / 2**30:.1f} GiB: "
+                f"The recipe's batch of {wanted.batch} does not fit in {free / 2**30:.1f} GiB: "
                 f"summing the gradients of batches of {config.batch} instead."
             )
 

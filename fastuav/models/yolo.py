@@ -1,6 +1,6 @@
 """YOLOv8 with the P2, DySample, ASFF and MSConv switches: the one description of every network here."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from torch import Tensor, nn
 
@@ -79,7 +79,7 @@ class YOLO(nn.Module):
         self.num_classes = num_classes
         self.strides = tuple(2**level for level in architecture.levels)
         widths = [architecture.channels(level) for level in architecture.levels]
-        upsample = "dysample" if architecture.dysample else "nearest"
+        upsample: Literal["dysample", "nearest"] = "dysample" if architecture.dysample else "nearest"
 
         layers, self._outputs = _describe(architecture)
         self._skips = [layer.skip for layer in layers]
@@ -100,7 +100,8 @@ class YOLO(nn.Module):
             raise ValueError(
                 f"images must be (B, 3, H, W) with H and W multiples of {MAX_STRIDE}; got {tuple(images.shape)}"
             )
-        x, kept = images, {}
+        x = images
+        kept: dict[int, Tensor] = {}
         for index, skip in enumerate(self._skips):
             x = self.model[index](x) if skip is None else self.model[index](x, kept[skip])
             if index in self._skips or index in self._outputs:

@@ -2,13 +2,18 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
 from fastuav.nn.conv import Conv
+from fastuav.ops.convolve import convolve
 from fastuav.ops.levels import BINS
+
+# With a constant bias, as YOLOv8 has, the first boxes are 15 cells wide. The assigner weighs an object by the sixth
+# power of its overlap with them, so small ones would teach nothing for a long time. This slope makes them 3 cells wide.
+_BOX_LEAN = 0.5
 
 
 class HeadMaps(NamedTuple):
@@ -20,11 +25,17 @@ class HeadMaps(NamedTuple):
     """(B, classes, H, W)."""
 
 
-def _tower(in_channels: int, width: int, out_channels: int, initial_bias: float) -> nn.Sequential:
-    output = nn.Conv2d(width, out_channels, 1)
-    assert output.bias is not None
-    nn.init.constant_(output.bias, initial_bias)
-    return nn.Sequential(Conv(in_channels, width, 3), Conv(width, width, 3), output)
+class _Tower(nn.Sequential):
+    """Two 3x3 convolutions, then a 1x1 one that starts with `bias`."""
+
+    def __init__(self, in_channels: int, width: int, bias: Tensor) -> None:
+        output = nn.Conv2d(width, len(bias), 1)
+        output.bias = nn.Parameter(bias)
+        super().__init__(Conv(in_channels, width, 3), Conv(width, width, 3), output)
+
+    def forward(self, x: Tensor) -> Tensor:
+        first, second, output = self
+        return convolve(second(first(x)), cast(nn.Conv2d, output))
 
 
 class Head(nn.Module):
@@ -35,11 +46,14 @@ class Head(nn.Module):
         self.strides = tuple(strides)
         box_width = max(4 * BINS, in_channels[0] // 4)
         class_width = max(in_channels[0], min(num_classes, 100))
-        self.cv2 = nn.ModuleList(_tower(channels, box_width, 4 * BINS, 2.0) for channels in in_channels)
+        self.cv2 = nn.ModuleList(
+            _Tower(channels, box_width, -_BOX_LEAN * torch.arange(BINS).repeat(4)) for channels in in_channels
+        )
         # The class bias starts at about five objects a level in a 640 px image.
+        priors = [math.log(5 / num_classes / (640 / stride) ** 2) for stride in strides]
         self.cv3 = nn.ModuleList(
-            _tower(channels, class_width, num_classes, math.log(5 / num_classes / (640 / stride) ** 2))
-            for channels, stride in zip(in_channels, strides, strict=True)
+            _Tower(channels, class_width, torch.full((num_classes,), prior))
+            for channels, prior in zip(in_channels, priors, strict=True)
         )
         # YOLOv8 state dicts and parameter counts hold the bins' distances as a frozen convolution.
         distances = nn.Parameter(torch.arange(float(BINS)).view(1, BINS, 1, 1), requires_grad=False)

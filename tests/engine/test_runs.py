@@ -26,7 +26,8 @@ OPTIONS = {"epochs": 4, "imgsz": 64, "batch": 2, "nominal_batch": 4, "box_loss":
 SIGNALLED = """
 import itertools, os, pkgutil, sys
 from fastuav.cli import main
-signal, nth, owner, name = int(sys.argv.pop(1)), int(sys.argv.pop(1)), pkgutil.resolve_name(sys.argv.pop(1)), sys.argv.pop(1)
+signal, nth = int(sys.argv.pop(1)), int(sys.argv.pop(1))
+owner, name = pkgutil.resolve_name(sys.argv.pop(1)), sys.argv.pop(1)
 original, calls = getattr(owner, name), itertools.count(1)
 setattr(owner, name, lambda *a, **k: (next(calls) == nth and os.kill(os.getpid(), signal), original(*a, **k))[1])
 main()
@@ -195,7 +196,7 @@ def test_files_that_are_not_our_whole_weights_are_refused(weights, unbroken, tmp
 
 
 def test_a_run_stored_in_format_1_opens_whole(scenes, tmp_path):
-    """Never make this sample again: it stands for what users have stored. Its tensors repeat, so that it packs small."""
+    """Never make this sample again: it stands for what users have stored. Its tensors repeat, to pack small."""
     with tarfile.open(Path(__file__).with_name("format-1.tar.xz")) as archive:
         archive.extractall(tmp_path, filter="data")
     run, expected = Run(tmp_path / "run"), load_file(tmp_path / "expected.safetensors")

@@ -32,7 +32,8 @@ def noting_decode(sample, size):
 def noting_save(self, step, weights, history):
     if history and rank == os.environ.get("FAILING_RANK"):
         raise RuntimeError("planted failure")
-    save_file({name: t.contiguous().clone() for name, t in step.optimizer.state().items()}, notes / f"{rank}.safetensors")
+    state = {name: tensor.contiguous().clone() for name, tensor in step.optimizer.state().items()}
+    save_file(state, notes / f"{rank}.safetensors")
     (notes / f"{rank}.json").write_text(json.dumps(scored))
     save(self, step, weights, history)
 

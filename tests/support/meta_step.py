@@ -21,11 +21,9 @@ from fastuav.engine.step import Step
 from fastuav.engine.team import Team
 from tests.support.census import Census, tensor_bytes
 
-META = torch.device("meta")
 
-
-def record_steps(name, dataset, imgsz, batch):
-    """What a step launches in the first and in the last epoch."""
+def record_steps(name, dataset, imgsz, batch, device):
+    """What a step launches in the first and in the last epoch, with its batch. Kernels are noted and not run."""
     samples = dataset.split("train")
     config = TrainConfig(batch=batch).with_recipe(name, imgsz).fitted(images=len(samples), processes=1, room=batch)
     kernels, moved = [], []
@@ -33,33 +31,45 @@ def record_steps(name, dataset, imgsz, batch):
     def record(kernel, *args, grid, warmup, **kwargs):
         shapes = [tuple(arg.shape) if torch.is_tensor(arg) else repr(arg) for arg in args]
         kernels.append((kernel.__name__, grid, shapes, repr(kwargs)))
-        moved.append(tensor_bytes(args, kwargs))
+        moved.append(tensor_bytes([arg for arg in args if getattr(arg, "dtype", None) != torch.uint8], kwargs))
 
     with (
         tempfile.TemporaryDirectory() as scratch,
         fastuav.use_backend("triton"),
+        mock.patch("fastuav.ops.dispatch.triton_obstacle", return_value=None),
+        mock.patch("fastuav.ops.convolve.strips_are_faster", return_value=False),  # as on a card
         mock.patch.object(triton.JITFunction, "run", record),
         TrainLoader(
-            samples, imgsz=imgsz, batch=batch, augmentation=config, device=META, seed=0, scratch=Path(scratch)
+            samples, imgsz=imgsz, batch=batch, augmentation=config, device=device, seed=0, scratch=Path(scratch)
         ) as loader,
     ):
         step = Step(
-            fastuav.create_model(name, len(dataset.classes)), config, loader.render, META, torch.float32, Team()
+            fastuav.create_model(name, len(dataset.classes)), config, loader.render, device, torch.float32, Team()
         )
         for epoch in 0, config.epochs - 1:
-            rates = torch.tensor(Schedule(config, len(loader)).epoch(epoch)[0], device=META)
+            rates = torch.tensor(Schedule(config, len(loader)).epoch(epoch)[0], device=device)
             tensors = next(loader.epoch(epoch, mosaic=epoch == 0))
             kernels.clear(), moved.clear()
             with Census() as census:
                 step(rates, *tensors)
-            yield {
-                "kernels": list(kernels),
-                "ops": census.ops,
-                "syncs": census.syncs,
-                "bytes": census.bytes + sum(moved),
-            }
+            yield (
+                {
+                    "kernels": list(kernels),
+                    "ops": census.ops,
+                    "syncs": census.syncs,
+                    "bytes": census.bytes + sum(moved),
+                },
+                tensors,
+            )
 
 
 if __name__ == "__main__":
     data = load_dataset(sys.argv[1])
-    print(json.dumps({name: list(record_steps(name, data, 128, 2)) for name in ("ada-yolo", "msconv-yolo")}))
+    print(
+        json.dumps(
+            {
+                name: [step for step, _ in record_steps(name, data, 128, 2, torch.device("meta"))]
+                for name in ("ada-yolo", "msconv-yolo")
+            }
+        )
+    )

@@ -24,6 +24,17 @@ def image(scenes):
     return cv2.imread(str(scenes / "images/val/0000.jpg"))[:60]
 
 
+@pytest.fixture
+def half_right(detector, scenes, tmp_path):
+    """The scenes, labelled with every ninth box that the detector finds, moved a little."""
+    folder = shutil.copytree(scenes, tmp_path / "scenes")
+    for found in detector.predict(folder / "images/val", conf=0.1):
+        low, high = np.hsplit(found.xyxy[::9] / 96, 2)
+        rows = np.column_stack([found.class_ids[::9], (low + high) / 2, (high - low) * 0.88])
+        np.savetxt(folder / "labels/val" / f"{found.path.stem}.txt", rows)
+    return folder
+
+
 def assert_same(first, second):
     assert len(first) > 0
     assert len(first) == len(second)
@@ -115,19 +126,19 @@ def test_a_model_name_has_nothing_to_predict_with(image):
 
 
 @pytest.mark.parametrize(("kind", "file"), [("visdrone", ""), ("coco", "predictions.json")])
-def test_written_predictions_score_as_val_does(detector, scenes, tmp_path, kind, file):
-    detector.predict(scenes / "images/val", out=tmp_path, format=kind, conf=0.001, every_class=True, max_det=300)
-    scored, validated = fastuav.score_predictions(tmp_path / file, scenes), detector.val(scenes)
+def test_written_predictions_score_as_val_does(detector, half_right, tmp_path, kind, file):
+    detector.predict(half_right / "images/val", out=tmp_path, format=kind, conf=0.001, every_class=True, max_det=300)
+    scored, validated = fastuav.score_predictions(tmp_path / file, half_right), detector.val(half_right)
     assert validated.ap50 > 0
     assert (scored.ap, scored.ap50) == pytest.approx((validated.ap, validated.ap50))
 
 
-def test_pycocotools_takes_our_coco_file_and_gives_our_score(detector, scenes, tmp_path):
+def test_pycocotools_takes_our_coco_file_and_gives_our_score(detector, half_right, tmp_path):
     from pycocotools.coco import COCO
     from pycocotools.cocoeval import COCOeval
 
-    samples, ids = load_dataset(scenes).split("val"), {"boat": 3, "car": 7, "bus": 20}
-    folder = shutil.copytree(scenes / "images/val", tmp_path / "val")
+    samples, ids = load_dataset(half_right).split("val"), {"boat": 3, "car": 7, "bus": 20}
+    folder = shutil.copytree(half_right / "images/val", tmp_path / "val")
     labels = {"categories": [{"id": id, "name": name} for name, id in ids.items()], "images": [], "annotations": []}
     for image_id, sample in enumerate(samples, 50):
         labels["images"].append({"id": image_id, "file_name": sample.path.name, "width": 96, "height": 96})

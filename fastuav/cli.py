@@ -202,7 +202,7 @@ def doctor(device: Device = "auto") -> None:
 
     place = pick_device(device)
     _show(_facts(doctor.environment(place)))
-    outcomes = doctor.examine(place, doctor.dtypes_used_on(place))
+    outcomes = doctor.examine(place, doctor.dtypes_to_check(place))
     table = Table("op, forward and backward", "dtype", "error", "limit", "", box=box.SIMPLE_HEAD)
     for each in outcomes:
         dtype = str(each.dtype).removeprefix("torch.")

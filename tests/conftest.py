@@ -1,4 +1,5 @@
 import os
+import re
 
 import pytest
 import torch
@@ -31,6 +32,12 @@ def device():
 def _own_cache(tmp_path_factory):
     """Keep what the library remembers out of the user's cache."""
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def kernel_names(pytestconfig):
+    sources = "".join(path.read_text(encoding="utf-8") for path in (pytestconfig.rootpath / "kernels").glob("*.py"))
+    return set(re.findall(r"^def (_\w+_kernel)\(", sources, re.MULTILINE))
 
 
 def pytest_terminal_summary(terminalreporter):

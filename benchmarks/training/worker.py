@@ -20,14 +20,22 @@ def now():
     return time.time()
 
 
-def speeds(job, first_step, epoch_seconds):
-    """The peak is the card's allocated tensors, or the whole process's resident memory."""
+def after_step(steps):
+    """Note when the first step ended. Its peak holds cuDNN's trial workspaces, which later steps do not."""
+    if not steps:
+        steps.append(now())
+        if ON_GPU:
+            torch.cuda.reset_peak_memory_stats()
+
+
+def speeds(job, first_step, epoch_seconds, cached_bytes=0):
+    """The peak is a card's tensors without the images cached there, or on a CPU the process's resident memory."""
     resident = re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())  # getrusage's is inherited
-    peak = torch.cuda.max_memory_allocated() if ON_GPU else int(resident[1]) * 1024
     return {
         "images_per_second": job["images"] * len(epoch_seconds[1:]) / sum(epoch_seconds[1:]),
         "first_step_seconds": first_step - job["started"],
-        "peak_bytes": peak,
+        "peak_bytes": torch.cuda.max_memory_allocated() - cached_bytes if ON_GPU else int(resident[1]) * 1024,
+        "cached_on_card_bytes": cached_bytes,
     }
 
 
@@ -46,7 +54,7 @@ def peer(job):
 
     model, best, cores = YOLO(job["model"]), {}, len(os.sched_getaffinity(0))
     model.add_callback("on_train_epoch_start", lambda _: starts.append(now()))
-    model.add_callback("on_train_batch_end", lambda _: steps or steps.append(now()))
+    model.add_callback("on_train_batch_end", lambda _: after_step(steps))
     model.add_callback("on_train_epoch_end", end_epoch)
     if job.get("best"):
         best = {"cache": "ram", "deterministic": False, "channels_last": True, "compile": ON_GPU, "workers": cores}
@@ -86,12 +94,12 @@ def take_out(part, stack):
     return {"cuda_graph": part not in ("loss", "graph")}
 
 
-def train(job, after_step, **options):
+def train(job, each_step, **options):
     import fastuav
     from fastuav.engine.step import Step
 
     call = Step.__call__
-    with mock.patch.object(Step, "__call__", lambda *arguments: (call(*arguments), after_step())):
+    with mock.patch.object(Step, "__call__", lambda *arguments: (call(*arguments), each_step())):
         return fastuav.Detector(job["model"]).train(
             job["data"],
             out=Path(job["scratch"], "run"),
@@ -102,10 +110,17 @@ def train(job, after_step, **options):
 
 
 def ours(job):
-    steps = []
-    with contextlib.ExitStack() as stack:
-        run = train(job, lambda: steps or steps.append(now()), **take_out(job.get("without"), stack))
-    result = speeds(job, steps[0], [row["seconds"] for row in run.history])
+    from fastuav.data.loader import TrainLoader
+
+    steps, cached, enter = [], [], TrainLoader.__enter__
+
+    def note_cache(loader):
+        cached.append(0 if loader._feed.pool is None else loader._feed.pool.nbytes)
+        return enter(loader)
+
+    with contextlib.ExitStack() as stack, mock.patch.object(TrainLoader, "__enter__", note_cache):
+        run = train(job, lambda: after_step(steps), **take_out(job.get("without"), stack))
+    result = speeds(job, steps[0], [row["seconds"] for row in run.history], cached[0])
     if job.get("val"):
         images = len(list(Path(job["data"]).with_name("images").glob("val/*")))
         result["val_seconds_an_image"] = run.history[-1]["val_seconds"] / images

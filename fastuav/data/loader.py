@@ -88,6 +88,8 @@ class TrainLoader:
         # A mosaic shows the objects of about two images. Leave room for three, and for the most crowded image too.
         counts = self._labels.counts
         self._capacity = _power_of_two(batch * counts.mean() * (1 + 2 * augmentation.mosaic) + counts.max() + 32)
+        if world_size > 1:  # NCCL needs all ranks to capture their graphs together, so no table may grow alone
+            self._capacity = _power_of_two(batch * (4 if augmentation.mosaic else 1) * counts.max())
 
         processes = int(os.environ.get("LOCAL_WORLD_SIZE", world_size))  # on this machine, as torchrun counts them
         memory_budget = host_budget(processes)

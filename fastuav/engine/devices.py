@@ -45,14 +45,20 @@ def working_on(device: torch.device) -> Iterator[None]:
     if device.type != "cuda":
         yield
         return
+    torch.cuda.synchronize(device)
+    # A graph cannot be captured in the default stream, nor hold autograd nodes that were made in another one.
+    with torch.cuda.device(device), torch.cuda.stream(torch.cuda.Stream(device)):
+        yield
+    torch.cuda.synchronize(device)
+
+
+@contextlib.contextmanager
+def tuned_convolutions() -> Iterator[None]:
+    """Let cuDNN time its algorithms for each new shape, which pays where the same shapes come again and again."""
     cudnn = torch.backends.cudnn
     was_tuning, cudnn.benchmark = cudnn.benchmark, not torch.are_deterministic_algorithms_enabled()
     try:
-        torch.cuda.synchronize(device)
-        # A graph cannot be captured in the default stream, nor hold autograd nodes that were made in another one.
-        with torch.cuda.device(device), torch.cuda.stream(torch.cuda.Stream(device)):
-            yield
-        torch.cuda.synchronize(device)
+        yield
     finally:
         cudnn.benchmark = was_tuning
 

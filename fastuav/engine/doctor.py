@@ -40,8 +40,10 @@ def _triton_version() -> str:
     return importlib.import_module("triton").__version__ if importlib.util.find_spec("triton") else "not installed"
 
 
-def dtypes_used_on(device: torch.device) -> list[torch.dtype]:
-    return [torch.float32, *(pick_dtype("auto", device, training=training) for training in (True, False))]
+def dtypes_to_check(device: torch.device) -> list[torch.dtype]:
+    """float32, and whatever else the kernels will be given there."""
+    halves = [pick_dtype("auto", device, training=training) for training in (True, False) if kernels_run_on(device)]
+    return [torch.float32, *halves]
 
 
 def examine(device: torch.device, dtypes: list[torch.dtype]) -> list[Outcome]:

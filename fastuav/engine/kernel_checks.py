@@ -1,18 +1,20 @@
 """Each op on small seeded inputs, so that its result on a device can be held against its float64 reference."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from fastuav.nn.asff import ASFF
 from fastuav.nn.detection_loss import DetectionLoss
+from fastuav.nn.dysample import DySample
 from fastuav.ops.asff import asff_fuse
 from fastuav.ops.dispatch import use_backend
-from fastuav.ops.dysample import dysample
 from fastuav.ops.mosaic import mosaic
 from fastuav.ops.msconv import msconv_fuse
-from fastuav.ops.norm_act import norm_act
+from fastuav.ops.norm_act import norm_act, norm_act_with_tail
 from fastuav.ops.targets import IGNORED, PADDING, Targets
 from fastuav.ops.tolerance import TOLERANCE
 
@@ -60,12 +62,18 @@ class _Inputs:
         return layer
 
 
-def _dysample(inputs: _Inputs) -> Sequence[Tensor]:
-    return [dysample(inputs.map(2, 32, 5, 7), *inputs.layer(nn.Conv2d(32, 32, 1)).parameters())]  # type: ignore[arg-type]
+def _dysample(inputs: _Inputs, scale: int) -> Sequence[Tensor]:
+    return [inputs.layer(DySample(32, scale))(inputs.map(2, 32, 5, 7))]
 
 
-def _asff(inputs: _Inputs) -> Sequence[Tensor]:
+def _asff_fusion(inputs: _Inputs) -> Sequence[Tensor]:
     return [asff_fuse([inputs.map(2, 32, 9, 7) for _ in range(4)], inputs.map(2, 4, 9, 7))]
+
+
+def _asff_with_weights(inputs: _Inputs) -> Sequence[Tensor]:
+    layer = ASFF([32] * 4, level=3)
+    inputs.layer(layer.compress), inputs.layer(layer.logits)
+    return [layer.blend([inputs.map(2, 32, 9, 7) for _ in range(4)])]
 
 
 def _msconv(inputs: _Inputs) -> Sequence[Tensor]:
@@ -77,6 +85,14 @@ def _msconv(inputs: _Inputs) -> Sequence[Tensor]:
 def _norm_act(inputs: _Inputs) -> Sequence[Tensor]:
     norm = inputs.layer(nn.BatchNorm2d(32))
     return [norm_act(inputs.map(2, 32, 19, 17), norm, inputs.map(2, 32, 19, 17)), norm.get_buffer("running_var")]
+
+
+def _norm_act_with_tail(inputs: _Inputs) -> Sequence[Tensor]:
+    return [torch.cat(norm_act_with_tail(inputs.map(2, 64, 9, 7), inputs.layer(nn.BatchNorm2d(64)), 32), 1)]
+
+
+def _folded_norm_act(inputs: _Inputs) -> Sequence[Tensor]:
+    return [norm_act(inputs.map(2, 16, 9, 7), inputs.noise(16))]
 
 
 def _loss(inputs: _Inputs) -> Sequence[Tensor]:
@@ -103,10 +119,15 @@ def _mosaic(inputs: _Inputs) -> Sequence[Tensor]:
 
 
 _OPS: dict[str, Callable[[_Inputs], Sequence[Tensor]]] = {
-    "DySample": _dysample,
-    "ASFF": _asff,
+    "DySample x2": functools.partial(_dysample, scale=2),
+    "DySample x4": functools.partial(_dysample, scale=4),
+    "DySample x8": functools.partial(_dysample, scale=8),
+    "ASFF fusion": _asff_fusion,
+    "ASFF with its weights": _asff_with_weights,
     "MSConv": _msconv,
     "batch norm and SiLU": _norm_act,
+    "batch norm in C2f": _norm_act_with_tail,
+    "folded batch norm": _folded_norm_act,
     "assigner and loss": _loss,
     "mosaic": _mosaic,
 }

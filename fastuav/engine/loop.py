@@ -12,7 +12,7 @@ from fastuav.console import image_progress, notice
 from fastuav.data.dataset import Dataset, Sample
 from fastuav.data.loader import TrainLoader
 from fastuav.engine.config import TrainConfig, ValConfig
-from fastuav.engine.devices import describe
+from fastuav.engine.devices import describe, tuned_convolutions
 from fastuav.engine.files import write_atomically
 from fastuav.engine.replay import Replay
 from fastuav.engine.run import Row, Run, best_epoch
@@ -134,7 +134,7 @@ class Loop:
         schedule = Schedule(config, batches).epoch(epoch)
         mosaic = epoch < config.epochs - config.close_mosaic
         step.totals.zero_()
-        with image_progress() as progress:
+        with tuned_convolutions(), image_progress() as progress:
             task = progress.add_task(f"epoch {epoch + 1}/{config.epochs}", total=batches * config.batch)
             work = zip(loader.epoch(epoch, mosaic), torch.tensor(schedule, device=self.device), strict=True)
             for done, (batch, rates) in enumerate(work, 1):

@@ -12,6 +12,7 @@ from fastuav.nn.conv import Conv
 from fastuav.nn.dysample import DySample
 from fastuav.nn.head import Head, HeadMaps
 from fastuav.nn.msconv import MSConv
+from fastuav.nn.nearest import Nearest
 
 
 class Join(nn.Module):
@@ -52,7 +53,7 @@ def _describe(net: Architecture) -> tuple[list[_Layer], list[int]]:
     # Neck, from coarse to fine.
     for level in reversed(net.levels[:-1]):
         coarser = channels(level + 1)
-        add(DySample(coarser) if net.dysample else nn.Upsample(scale_factor=2))
+        add(DySample(coarser) if net.dysample else Nearest(2))
         merge_into(level, coarser)
 
     # Neck, from fine to coarse.

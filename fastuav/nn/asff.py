@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from fastuav.nn.conv import Conv
 from fastuav.nn.dysample import DySample
+from fastuav.nn.nearest import Nearest
 from fastuav.ops.asff import asff_fuse
 from fastuav.ops.asff_weigh import can_weigh_and_fuse, weigh_and_fuse
 from fastuav.ops.convolve import convolve
@@ -43,7 +44,7 @@ class ASFF(nn.Module):
         self.up = nn.ModuleDict()
         for k in range(level + 1, levels):
             scale = 2 ** (k - level)
-            self.up[str(k)] = DySample(channels, scale) if upsample == "dysample" else nn.Upsample(scale_factor=scale)
+            self.up[str(k)] = DySample(channels, scale) if upsample == "dysample" else Nearest(scale)
         self.compress = nn.ModuleList(Conv(channels, weight_channels) for _ in range(levels))
         self.logits = nn.Conv2d(levels * weight_channels, levels, 1)
 
@@ -51,7 +52,10 @@ class ASFF(nn.Module):
         """`features` are the K maps (B, in_channels[k], H / 2**k, W / 2**k)."""
         if not torch.jit.is_tracing():  # sizes are tensors there
             self._check(features)
-        aligned = [self._aligned(k, feature) for k, feature in enumerate(features)]
+        return self.blend([self._aligned(k, feature) for k, feature in enumerate(features)])
+
+    def blend(self, aligned: Sequence[Tensor]) -> Tensor:
+        """Weigh and sum K maps that already have the result's shape."""
         convs, norms = zip(*((compress.conv, compress.bn) for compress in self.compress), strict=True)
         if can_weigh_and_fuse(aligned[0], norms):
             return weigh_and_fuse(aligned, convs, norms, self.logits)

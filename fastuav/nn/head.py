@@ -11,10 +11,6 @@ from fastuav.nn.conv import Conv
 from fastuav.ops.convolve import convolve
 from fastuav.ops.levels import BINS
 
-# With a constant bias, as YOLOv8 has, the first boxes are 15 cells wide. The assigner weighs an object by the sixth
-# power of its overlap with them, so small ones would teach nothing for a long time. This slope makes them 3 cells wide.
-_BOX_LEAN = 0.5
-
 
 class HeadMaps(NamedTuple):
     """The head's raw output for each level, finest first."""
@@ -46,8 +42,12 @@ class Head(nn.Module):
         self.strides = tuple(strides)
         box_width = max(4 * BINS, in_channels[0] // 4)
         class_width = max(in_channels[0], min(num_classes, 100))
+        # With a constant bias, as YOLOv8 has, every first box is 15 cells wide. The assigner weighs an object by the
+        # sixth power of its overlap with them, so small ones would teach nothing. These slopes make them 5 px wide on
+        # P2, then 25, 100 and 320 px, which leaves no size of object far from one.
         self.cv2 = nn.ModuleList(
-            _Tower(channels, box_width, -_BOX_LEAN * torch.arange(BINS).repeat(4)) for channels in in_channels
+            _Tower(channels, box_width, -4 / stride * torch.arange(BINS).repeat(4))
+            for channels, stride in zip(in_channels, strides, strict=True)
         )
         # The class bias starts at about five objects a level in a 640 px image.
         priors = [math.log(5 / num_classes / (640 / stride) ** 2) for stride in strides]

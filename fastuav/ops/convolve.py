@@ -10,7 +10,6 @@ from torch.nn import functional as F
 
 from fastuav.ops.dispatch import current_backend, exporting
 from fastuav.ops.rebuild import is_rebuildable, rebuild, saves_by_hand
-from fastuav.ops.weight_gradient import strips_are_faster, weight_gradient_by_strips
 
 Maps = Tensor | Sequence[Tensor]
 """A map (B, C, H, W), or several that stand for their concatenation along the channels."""
@@ -88,14 +87,13 @@ class _Convolve(torch.autograd.Function):
         _, needs_weight, needs_bias, *needs_parts = ctx.needs_input_grad
         conv = ctx.conv
         geometry = conv.stride, conv.padding, conv.dilation, False, (0, 0), conv.groups
-        by_strips = needs_weight and strips_are_faster(grad_out, conv)
 
         grad_parts, grad_weights = [], []
         for part, part_weight, needs_part in zip(parts, _split_weight(weight, parts), needs_parts, strict=True):
             grad_part, grad_weight, _ = torch.ops.aten.convolution_backward(
-                grad_out, part, part_weight, None, *geometry, (needs_part, needs_weight and not by_strips, False)
+                grad_out, part, part_weight, None, *geometry, (needs_part, needs_weight, False)
             )
             grad_parts.append(grad_part)
-            grad_weights.append(weight_gradient_by_strips(part, grad_out, conv) if by_strips else grad_weight)
+            grad_weights.append(grad_weight)
         grad_weight = torch.cat(grad_weights, 1) if needs_weight and len(parts) > 1 else grad_weights[0]
         return None, grad_weight, grad_out.sum((0, 2, 3)) if needs_bias else None, *grad_parts

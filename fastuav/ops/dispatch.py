@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib.util
 import os
+import subprocess
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, ParamSpec, TypeVar, get_args
@@ -61,12 +62,18 @@ def triton_obstacle(device: torch.device) -> str | None:
     """Why kernels cannot run on `device`, or None if they can."""
     if importlib.util.find_spec("triton") is None:
         return "Triton is not installed"
+    import triton
+
     if device.type == "cuda":
         if torch.cuda.get_device_capability(device) < OLDEST_CARD:
             return f"{torch.cuda.get_device_name(device)} is older than the RTX 20 series"
+        try:
+            triton.runtime.driver.active.get_current_target()  # builds a C module, the first time
+        except (AssertionError, OSError, RuntimeError, subprocess.CalledProcessError) as error:
+            return (
+                f"Triton cannot start without a C compiler and Python's headers, such as gcc and python3-dev ({error})"
+            )
         return None
-    import triton
-
     if device.type == "meta" or (device.type == "cpu" and triton.knobs.runtime.interpret):
         return None
     return f"the kernels run on CUDA tensors, or on the CPU with TRITON_INTERPRET=1, and this is on {device}"

@@ -206,6 +206,12 @@ def test_the_label_table_grows_in_powers_of_two_and_drops_nothing(make, samples)
     assert sum(int((table != PADDING).sum()) for table in tables) == 40 * (2 * 5000 + 8)
 
 
+def test_the_label_table_never_grows_on_one_rank_of_several(make, samples):
+    crowded = replace(samples[0], boxes_xyxy=samples[0].boxes_xyxy.repeat(500, axis=0), class_ids=np.zeros(500, int))
+    ranks = [make([crowded] * 2 + samples[1:2] * 8, augmentation=NONE, rank=rank, world_size=2) for rank in (0, 1)]
+    assert len({len(batch.image_ids) for own in ranks for epoch in range(40) for batch in own.epoch(epoch, False)}) == 1
+
+
 def test_images_without_labels_give_only_padding(make, tmp_path):
     (batch,) = make([save(tmp_path / "empty.png", np.zeros((8, 8, 3), np.uint8))]).epoch(0, True)
     assert batch.targets.image_ids.unique().tolist() == [PADDING]

@@ -57,7 +57,7 @@ def test_info_and_inspect(fastuav, scenes, tmp_path):
         ("train DATA --device 0,1", "torchrun"),
         ("train DATA --device cuda:99", "no device cuda:99"),
         ("train DATA --weights [red].safetensors", "[red].safetensors is not a file"),
-        ("train DATA --out WEIGHTS", "cannot make the folder"),
+        ("train DATA --device cpu --out WEIGHTS", "cannot make the folder"),
         ("resume DATA", "holds no config.yaml"),
         ("val ada-yolo DATA", "train it first"),
         ("val WEIGHTS DATA --split dev", "no split 'dev'"),

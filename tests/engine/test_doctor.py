@@ -15,8 +15,17 @@ def _kernels(device, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_the_check_passes_in_half_precision(device, dtype):
+def test_the_check_runs_every_kernel_and_passes_in_half_precision(device, dtype, kernel_names, monkeypatch):
+    import triton
+
+    launched, configure = set(), triton.KernelInterface.__getitem__
+    monkeypatch.setattr(
+        triton.KernelInterface,
+        "__getitem__",
+        lambda self, grid: launched.add(self.fn.__name__) or configure(self, grid),
+    )
     assert [outcome for outcome in check_ops(device, dtype) if not outcome.passed] == []
+    assert launched == kernel_names
 
 
 def test_a_pass_is_remembered_until_triton_changes(device, monkeypatch):

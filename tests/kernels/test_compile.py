@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import subprocess
 import sys
 
@@ -14,15 +13,14 @@ SHARED_MEMORY = {75: 64 * 1024, 86: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024, 12
 
 
 @pytest.mark.parametrize("sm", SHARED_MEMORY)
-def test_every_kernel_builds_within_the_cards_shared_memory(sm, pytestconfig, record_property):
+def test_every_kernel_builds_within_the_cards_shared_memory(sm, kernel_names, pytestconfig, record_property):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "tests.support.compiler", str(sm)]
     done = subprocess.run(command, env=environment, cwd=pytestconfig.rootpath, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     built = json.loads(done.stdout)
 
-    sources = "".join(path.read_text() for path in (pytestconfig.rootpath / "kernels").glob("*.py"))
-    assert {launch["kernel"] for launch in built} == set(re.findall(r"^def (_\w+_kernel)\(", sources, re.MULTILINE))
+    assert {launch["kernel"] for launch in built} == kernel_names
     spills = [f"{launch['kernel']} ({launch['spilled']} bytes)" for launch in built if launch["spilled"]]
     record_property(
         "note",

@@ -8,7 +8,7 @@ from fastuav.engine.info import count_gflops, count_parameters
 from fastuav.models.architecture import Architecture
 from fastuav.nn.conv import fold_batch_norms
 from tests.support.compare import assert_close
-from tests.support.losses import UltralyticsLoss, random_targets
+from tests.support.losses import UltralyticsLoss, random_targets, table
 from tests.support.oracle import ultralytics_model
 
 SWITCHES = ("p2", "dysample", "asff", "msconv")
@@ -52,6 +52,16 @@ def test_every_subset_of_switches_trains_every_parameter_and_predicts(chosen):
         output = model.eval()(images)
         assert output.shape == (2, 7, sum(64 * 96 // stride**2 for stride in model.strides))
         assert_close(fold_batch_norms(model)(images), output)
+
+
+@pytest.mark.parametrize(
+    "box", [(31, 29, 32, 31), (40, 40, 43, 46), (50, 50, 58, 58), (20, 30, 80, 70), (5, 5, 250, 250)]
+)
+def test_a_fresh_network_learns_from_an_object_of_any_size(box):
+    """The first box is 1x2 pixels and holds no anchor's centre."""
+    model = fastuav.create_model("yolov8n+p2")
+    _, terms = fastuav.DetectionLoss(model.strides)(model(torch.rand(1, 3, 256, 256)), table((*box, 0, 0)))
+    assert terms[0] > 0.01
 
 
 def test_a_network_has_one_name():

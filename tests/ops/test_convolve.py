@@ -1,4 +1,3 @@
-import random
 
 import pytest
 import torch
@@ -7,7 +6,6 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from fastuav.ops.convolve import convolve
 from fastuav.ops.norm_act import norm_act
-from fastuav.ops.weight_gradient import weight_gradient_by_strips
 from tests.support.compare import assert_close
 from tests.support.twin import LAYOUTS, assert_matches_twin, random_map, unsettle_norms
 
@@ -82,20 +80,7 @@ def test_frozen_weights_and_a_retained_graph():
     assert torch.equal(first, second)
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_the_weight_gradient_by_strips(seed, monkeypatch):
-    monkeypatch.setattr("fastuav.ops.weight_gradient.PATCH_ELEMENTS", 400)
-    draw = random.Random(seed)
-    kernel, stride, dilation = ((draw.randint(1, 3), draw.randint(1, 3)) for _ in range(3))
-    conv = nn.Conv2d(3, 5, kernel, stride, (draw.randint(0, 3), draw.randint(0, 3)), dilation).double()
-    x = random_map((seed % 3, 3, draw.randint(7, 20), draw.randint(7, 20)), draw.choice(LAYOUTS), torch.float64)
-    out = conv(x)
-    grad_out = random_map(out.shape, draw.choice(LAYOUTS), torch.float64)
-    (expected,) = torch.autograd.grad(out, conv.weight, grad_out)
-    torch.testing.assert_close(weight_gradient_by_strips(x, grad_out, conv), expected)
-
-
-def test_a_convolution_wide_enough_for_strips():
+def test_a_strided_convolution_of_two_parts():
     assert_matches_twin(Joined(16, 32, 3, 2, 1), [random_map((2, 8, 9, 6)) for _ in range(2)], "auto")
 
 

@@ -37,7 +37,6 @@ def record_steps(name, dataset, imgsz, batch, device):
         tempfile.TemporaryDirectory() as scratch,
         fastuav.use_backend("triton"),
         mock.patch("fastuav.ops.dispatch.triton_obstacle", return_value=None),
-        mock.patch("fastuav.ops.convolve.strips_are_faster", return_value=False),  # as on a card
         mock.patch.object(triton.JITFunction, "run", record),
         TrainLoader(
             samples, imgsz=imgsz, batch=batch, augmentation=config, device=device, seed=0, scratch=Path(scratch)

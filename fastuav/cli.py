@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import json
+import signal
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -212,6 +213,8 @@ def doctor(device: Device = "auto") -> None:
 
 
 def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # stop as Ctrl-C does, which restores the terminal
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         app(prog_name="fastuav")
     except (InputError, DivergedError, KernelError, OSError) as error:

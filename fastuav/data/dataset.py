@@ -75,13 +75,18 @@ class Dataset:
         return self.splits[name]
 
     def places_of(self, names: tuple[str, ...]) -> NDArray[np.int64]:
-        """For each of a model's class `names`, the class of that name here, whatever its case, or -1."""
-        places = {name.casefold(): place for place, name in enumerate(self.classes)}
-        places |= {name: place for place, name in enumerate(self.classes)}
-        found = np.array([places.get(name, places.get(name.casefold(), -1)) for name in names])
+        """`match_names` for a model's classes, of which at least one must be here."""
+        found = match_names(names, self.classes)
         if (found < 0).all():
             raise InputError(
                 f"the weights' classes ({', '.join(names)}) share no name with those of {self.path} "
                 f"({', '.join(self.classes)}); use weights that were trained on these classes, or rename them"
             )
         return found
+
+
+def match_names(names: Sequence[str], among: Sequence[str]) -> NDArray[np.int64]:
+    """The place of each class name `among` others, whatever its case, or -1."""
+    places = {name.casefold(): place for place, name in enumerate(among)}
+    places |= {name: place for place, name in enumerate(among)}
+    return np.array([places.get(name, places.get(name.casefold(), -1)) for name in names], np.int64)

@@ -8,6 +8,8 @@ from fastuav.errors import InputError
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".bmp", ".webp")
 MAX_FOLDERS = 200_000
+OUTPUT_MARK = ".fastuav-output"
+"""A folder with this file holds our own results, which are no data even where they lie among the user's."""
 
 # Besides these, whatever starts with a dot, which covers macOS's "._x.jpg".
 _LITTER = frozenset({"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "lost+found"})
@@ -24,6 +26,8 @@ def walk(root: Path, depth: int | None = None) -> dict[Path, list[str]]:
         folder, above = queue.popleft()
         real = folder.resolve()
         if any(ancestor.is_relative_to(real) for ancestor in above):
+            continue
+        if above and (folder / OUTPUT_MARK).exists():
             continue
         listing[folder], children = _entries(folder)
         if depth is None or len(above) < depth:

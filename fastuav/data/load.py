@@ -39,7 +39,7 @@ def load_dataset(path: str | Path) -> Dataset:
 
 def _load(path: Path) -> Dataset:
     if path.is_dir():
-        return _load_folder(path)
+        return _load_folder(path, walk(path, _DEPTH))
     if not path.is_file():
         raise InputError(f"{path}: no such file or folder; name {_EXPECTED}")
     if path.suffix.lower() == ".json":
@@ -50,12 +50,18 @@ def _load(path: Path) -> Dataset:
     raise InputError(f"{path} is not a data set; {cure}")
 
 
-def _load_folder(root: Path) -> Dataset:
-    listing = walk(root, _DEPTH)
+def _load_folder(root: Path, listing: dict[Path, list[str]]) -> Dataset:
     found = [(name, format, paths) for name, format in _FORMATS.items() if (paths := format.find(listing))]
     if not found:
         raise InputError(f"{root} holds no labels in a known format; name {_EXPECTED}")
     (name, format, paths), *others = found
+    if format is data_yaml and (inner := paths[0].parent) != root:
+        outside = {folder: names for folder, names in listing.items() if not folder.is_relative_to(inner)}
+        if any(other.find(outside) for _, other, _ in others):
+            described = format.read(root, paths).splits.values()
+            if all(sample.path.is_relative_to(inner) for samples in described for sample in samples):
+                notice(f"Passing over {inner}, which holds a data set of its own")
+                return _load_folder(root, outside)
     for other, _, other_paths in others:
         if (name, other) != ("data.yaml", "YOLO"):
             notice(f"Reading the {name} labels in {paths[0]}, and passing over the {other} ones in {other_paths[0]}")
@@ -68,7 +74,7 @@ def training_splits(dataset: Dataset, validate: bool) -> tuple[Sequence[Sample],
     """The images to train on, and those to validate on, which are none unless `validate`."""
     train = _training_pool(dataset)
     val: Sequence[Sample] = ()
-    if validate and "val" in dataset.splits and len(dataset.splits) > 1:
+    if validate and validation_name(dataset) == "val":
         val = dataset.splits["val"]
         if shared := len({sample.path for sample in train} & {sample.path for sample in val}):
             notice(
@@ -83,31 +89,67 @@ def training_splits(dataset: Dataset, validate: bool) -> tuple[Sequence[Sample],
     train = _with_images(train, "training")
     if not any(len(sample.class_ids) for sample in train):
         raise InputError(f"{dataset.path}: the training images have no objects; check it with `fastuav inspect`")
+    if val and not any(len(sample.class_ids) for sample in val):
+        notice("The validation images have no objects, so there will be no scores, and the last epoch counts as best.")
     return train, _as_labelled(_with_images(val, "validation"))
 
 
-def evaluation_split(dataset: Dataset, name: str | None = None, *, whole: bool = False) -> tuple[str, Sequence[Sample]]:
+def validation_name(dataset: Dataset) -> str:
+    """What the images that training validates on are called."""
+    return "val" if "val" in dataset.splits and len(dataset.splits) > 1 else "held-out"
+
+
+def fingerprint(samples: Sequence[Sample]) -> str:
+    """Tells one set of images from another, wherever it lies and however it is labelled."""
+    images = sorted((sample.path.name, sample.width, sample.height) for sample in samples if sample.has_image)
+    return hashlib.sha256(ascii(images).encode()).hexdigest()[:16]
+
+
+def evaluation_split(
+    dataset: Dataset, name: str | None = None, *, whole: bool = False, trained_on: str | None = None
+) -> tuple[str, Sequence[Sample]]:
     """The name and the images of the split to score, with every box that the official evaluators count.
 
-    The default is val. A data set without one gives the images that training holds out, unless it is a lone test
-    split, or a lone split of any name and `whole` is set, as it should be for predictions that were made elsewhere.
+    `trained_on` is the fingerprint of the images that the weights were trained on. Set `whole` for predictions that
+    were made elsewhere.
     """
-    if name is None:
-        first, *others = dataset.splits
-        name = first if not others and (whole or first == "test") else "val"
-    if name == "held-out" or (name == "val" and name not in dataset.splits):
-        if "val" in dataset.splits and len(dataset.splits) > 1:
+    name = name or _default_split(dataset, whole, trained_on)
+    if name == "held-out" or (name in ("val", "valid") and "val" not in dataset.splits):
+        if validation_name(dataset) == "val":
             raise InputError(f"{dataset.path} has a validation split, so no images are held out; use --split val")
-        train, samples = _hold_out(dataset)
+        name, (train, samples) = "held-out", _hold_out(dataset)
+        seen = trained_on == fingerprint(_training_pool(dataset))
         notice(
-            f"Scoring the {len(samples):,} of {len(train) + len(samples):,} images that training holds out."
+            f"Scoring the {len(samples):,} of {len(train) + len(samples):,} images that training holds out by default."
             f" --split {next(iter(dataset.splits))} scores all."
         )
     else:
+        name = "val" if name == "valid" else name
         samples = dataset.split(name)
+        seen = trained_on is not None and trained_on in (fingerprint(samples), _part_trained_on(dataset, name))
+    if seen:
+        notice("The weights were trained on images that are scored here, so expect less on new ones.")
     if dataset.format == "yolo" and not all(sample.has_size for sample in samples):
         raise InputError(f"{dataset.path}: YOLO labels are fractions of an image's size; add the images to score them")
     return name, _as_labelled(samples)
+
+
+def _default_split(dataset: Dataset, whole: bool, trained_on: str | None) -> str:
+    """The split that training validated on, or else the one that is meant for scoring."""
+    first, *others = dataset.splits
+    if validation_name(dataset) == "val" or (others and "train" not in dataset.splits):
+        return "val"
+    if trained_on is not None and trained_on == fingerprint(_training_pool(dataset)):  # nothing was held out
+        return "test" if others else first
+    if trained_on is not None and trained_on == _part_trained_on(dataset, first):
+        return "held-out"
+    return first if not others and (whole or first != "train" or len(dataset.splits[first]) < 2) else "held-out"
+
+
+def _part_trained_on(dataset: Dataset, name: str) -> str | None:
+    """The fingerprint of what training takes of the split `name` when it holds some of it out."""
+    is_pool = name == "train" or len(dataset.splits) == 1
+    return fingerprint(_hold_out(dataset)[0]) if is_pool and len(dataset.splits[name]) > 1 else None
 
 
 def _training_pool(dataset: Dataset) -> Sequence[Sample]:

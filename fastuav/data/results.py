@@ -153,7 +153,10 @@ def _read_json(path: Path, dataset: Dataset, samples: Sequence[Sample]) -> _Stat
             from_zero = {str(category + 1): str(category) for category in range(len(known))}
             categories = [from_zero.get(category, category) for category in categories]
     else:  # one index for the whole file: to mix ids and names would swap images silently
-        index = max(by_id, by_name, key=lambda index: len(index.keys() & ids))
+        # Where both would do, as with files 1.jpg, 2.jpg, ..., text is a name unless the labels' ids are text too.
+        kinds = {type(record["image_id"]) for record in records}, {type(sample.image_id) for sample in samples}
+        likelier_first = (by_name, by_id) if str in kinds[0] - kinds[1] else (by_id, by_name)
+        index = max(likelier_first, key=lambda index: len(index.keys() & ids))
     images = np.array([_only(index, key, place(row), samples) for row, key in enumerate(ids)], np.int64)
     table = np.array(numbers).reshape(-1, 5)
     require(np.isfinite(table).all(axis=1), "the box and the score must be finite; fix or remove the record")

@@ -87,6 +87,8 @@ class TrainConfig(Augmentation, _OptimiserConfig, _NetworkConfig, _RunConfig):
         """Fill in all but the batch sizes. `model` and `imgsz` stand in where the user named none."""
         from fastuav.ops.box_loss import BOX_LOSSES  # late: it imports PyTorch
 
+        if self.model and self.model.endswith((".safetensors", ".pt")):
+            raise InputError(f"--model takes a name such as ada-yolo; to start from a file, use --weights {self.model}")
         model = Architecture.parse(self.model or model).name
         recipe: Any = self.recipe or (model if model in RECIPES else "yolov8")
         chosen = {name: getattr(self, name) or value for name, value in RECIPES[recipe].items() if name != "batch"}
@@ -95,8 +97,15 @@ class TrainConfig(Augmentation, _OptimiserConfig, _NetworkConfig, _RunConfig):
         if self.close_mosaic is None:
             chosen["close_mosaic"] = min(10, chosen["epochs"] // 3)
         if not self.augment:
+            if asked := [f.name for f in fields(Augmentation) if getattr(self, f.name) not in (0, f.default)]:
+                raise InputError(f"--no-augment turns {asked[0]} off too; leave it out and set the others to 0")
             chosen |= {field.name: 0.0 for field in fields(Augmentation)}
         return replace(self, model=model, recipe=recipe, imgsz=self.imgsz or imgsz, **chosen)
+
+    @property
+    def batches_an_update(self) -> int:
+        assert self.nominal_batch and self.batch
+        return max(round(self.nominal_batch / self.batch), 1)
 
     def fitted(self, *, images: int, processes: int, room: int) -> Self:
         """Decide the batch sizes for this many training images, where each process has `room` for so many at once."""
@@ -137,4 +146,4 @@ class PredictConfig(_DetectConfig):
     max_det: int | None = setting(None, "Keep only this many boxes an image. Default: all.", 1)
     every_class: bool = setting(False, "Give a box once for each class above --conf, as val does, not the best alone.")
     format: Literal["image", "visdrone", "coco"] | None = setting(None, "What to write. Default: image.")
-    data: str | None = setting(None, "The data set whose image ids --format coco writes. Default: the files' stems.")
+    data: str | None = setting(None, "Write the image and category ids that this data set's labels have.")

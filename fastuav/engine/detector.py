@@ -16,7 +16,7 @@ from fastuav.engine.run import Run
 from fastuav.engine.train import resume, train
 from fastuav.engine.val import ValScores, validate
 from fastuav.engine.weights import Weights
-from fastuav.errors import InputError
+from fastuav.errors import InputError, UnreadableImagesError
 from fastuav.models.architecture import Architecture
 from fastuav.models.yolo import YOLO, create_model
 
@@ -88,7 +88,13 @@ class Detector:
 
         Files are written only if `out` or `format` is given.
         """
-        return list(self.stream(source, out=out, **options))
+        results: list[Detections] = []
+        try:
+            results.extend(self.stream(source, out=out, **options))
+        except UnreadableImagesError as error:
+            error.results = results
+            raise
+        return results
 
     def stream(self, source: Source, *, out: str | Path | None = None, **options: Any) -> Iterator[Detections]:
         """`predict`, one result at a time."""

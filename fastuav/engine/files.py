@@ -4,6 +4,7 @@ import itertools
 import os
 from pathlib import Path
 
+from fastuav.data.folders import OUTPUT_MARK
 from fastuav.errors import InputError
 
 
@@ -32,8 +33,10 @@ def output_folder(out: str | Path | None, default_name: str) -> Path:
     folder = Path("runs") if out is None else Path(out).expanduser()
     try:
         folder.mkdir(parents=True, exist_ok=True)
-    except (FileExistsError, NotADirectoryError, PermissionError) as error:
+    except OSError as error:
         raise InputError(f"cannot make the folder {folder}: {error.strerror}; choose another with --out") from error
+    if not os.access(folder, os.W_OK):
+        raise InputError(f"cannot write in {folder}; choose another folder with --out")
     if out is not None:
         return folder
     for number in itertools.count(1):
@@ -43,4 +46,5 @@ def output_folder(out: str | Path | None, default_name: str) -> Path:
         except FileExistsError:
             continue
         break
+    (fresh / OUTPUT_MARK).touch()
     return fresh

@@ -1,10 +1,11 @@
 """Images on their way to the network: found, decoded and resized ahead of it."""
 
+import copy
 import functools
 import glob
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -15,6 +16,7 @@ from numpy.typing import NDArray
 from fastuav.data.images import image_size, list_images, read_image, resize, to_bgr8
 from fastuav.errors import InputError
 
+Image = Path | np.ndarray
 Source = str | os.PathLike[str] | np.ndarray | Iterable["Source"]
 """An image file, a folder, a pattern such as `frames/*.jpg`, an HWC BGR array, or several of these."""
 
@@ -32,7 +34,7 @@ class Frame(NamedTuple):
     path: Path | None
 
 
-def expand(source: Source) -> Iterator[Path | np.ndarray]:
+def expand(source: Source) -> Iterator[Image]:
     """Each image that `source` names."""
     if isinstance(source, np.ndarray):
         yield source
@@ -41,7 +43,9 @@ def expand(source: Source) -> Iterator[Path | np.ndarray]:
         if path.is_file():
             yield path
         elif path.is_dir():
-            if not (images := list_images(path / "images" if (path / "images").is_dir() else path)):
+            if not (
+                images := list_images(path) or (list_images(path / "images") if (path / "images").is_dir() else [])
+            ):
                 raise InputError(f"{path} holds no images; name the folder that they lie in")
             yield from images
         elif matches := sorted(map(Path, glob.glob(str(path), recursive=True))):  # noqa: PTH207 - it may be absolute
@@ -53,12 +57,14 @@ def expand(source: Source) -> Iterator[Path | np.ndarray]:
             raise InputError(f"{path}: no such file or folder; name an image, a folder or a pattern")
     elif isinstance(source, Iterable) and not hasattr(source, "shape") and not isinstance(source, bytes):
         for part in source:
-            yield from expand(part)
+            # A camera or a video reader may fill the same array again while its last content waits for the network.
+            reusable = isinstance(part, np.ndarray) and not isinstance(source, Sequence)
+            yield from expand(copy.copy(part) if reusable else part)
     else:
         raise InputError(f"a source is a path, an HWC BGR NumPy array or a list of them; got {type(source).__name__}")
 
 
-def load_frame(image: Path | np.ndarray, imgsz: int) -> Frame:
+def load_frame(image: Image, imgsz: int) -> Frame:
     if isinstance(image, Path):
         return Frame(read_image(image, imgsz), *image_size(image), image)
     pixels = to_bgr8(image)

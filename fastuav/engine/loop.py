@@ -10,6 +10,7 @@ import torch
 
 from fastuav.console import image_progress, notice
 from fastuav.data.dataset import Dataset, Sample
+from fastuav.data.load import fingerprint, validation_name
 from fastuav.data.loader import TrainLoader
 from fastuav.engine.config import TrainConfig, ValConfig
 from fastuav.engine.devices import describe, tuned_convolutions
@@ -62,7 +63,11 @@ class Loop:
             step = Step(model, config, loader.render, self.device, self.dtype, team)
             average = step.optimizer.average
             weights = Weights(
-                model=average, classes=self.dataset.classes, category_ids=self.dataset.category_ids, imgsz=config.imgsz
+                model=average,
+                classes=self.dataset.classes,
+                category_ids=self.dataset.category_ids,
+                imgsz=config.imgsz,
+                trained_on=fingerprint(samples),
             )
             history = self._restore(step, weights)
 
@@ -78,10 +83,12 @@ class Loop:
                 batch=config.batch // team.size if self.device.type == "cuda" else None,
                 precision="fp32" if self.dtype == torch.float32 else "auto",
             )
-            validator = Validator(self.dataset, "val", val_samples, val_config, team, keep_images=True)
+            validator = Validator(
+                self.dataset, validation_name(self.dataset), val_samples, val_config, team, keep_images=True
+            )
             notice(
                 f"Training {config.model} on {len(samples):,} images at {config.imgsz} px, batch {config.batch} "
-                f"({config.nominal_batch} an update), in {self.run.folder}\n"
+                f"({config.batch * config.batches_an_update} an update), in {self.run.folder}\n"
                 f"Running on {describe(self.device)} in {str(self.dtype).removeprefix('torch.')} with "
                 f"{'Triton kernels' if kernels else 'PyTorch'}{', as a CUDA graph' * graphed}; "
                 f"decoded images stay {loader.cache_place}"
@@ -107,6 +114,10 @@ class Loop:
             )
         if {name: t.shape for name, t in state.items()} != {n: t.shape for n, t in step.optimizer.state().items()}:
             raise InputError(f"the model or box loss in {self.run.folder / 'config.yaml'} is not the checkpoint's")
+        if description["trained_on"] != weights.trained_on:
+            notice(f"The training images in {self.dataset.path} are no longer those that this run began with.")
+        if self.team.leads and self.run.read_config()[0] != str(self.dataset.path):
+            self.run.write_config(self.dataset.path, self.run.read_config()[1])
         step.optimizer.load(state)
         history: list[Row] = description["history"]
         if history:
@@ -116,7 +127,7 @@ class Loop:
 
     def _save(self, step: Step, weights: Weights, history: list[Row]) -> None:
         if self.team.leads:
-            self.run.save_checkpoint(step.optimizer.state(), weights.classes, history)
+            self.run.save_checkpoint(step.optimizer.state(), weights, history)
             if history:
                 self.run.publish(weights, history)
 
@@ -196,6 +207,8 @@ class Loop:
         from fastuav.engine.curves import draw_curves  # late: Matplotlib takes half a second to import
 
         write_atomically(self.run.curves, draw_curves(history))
+        if not self.run.best.exists():
+            raise InputError(f"{self.run.best} was removed, and cannot be made again; use {self.run.last}")
         best = history[best_epoch(history) - 1]
         score = "" if best["ap"] is None else f": AP {best['ap']:.3f}, AP50 {best['ap50']:.3f} ({best['scored_by']})"
         notice(f"{self.run.best} is epoch {best['epoch']}{score}")

@@ -1,19 +1,21 @@
 """Finding objects in a user's images."""
 
+import os
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-
-import numpy as np
+from typing import TypeVar
 
 from fastuav.console import image_progress, notice
 from fastuav.detections import Detections
 from fastuav.engine.config import PredictConfig
-from fastuav.engine.frames import Frame, Source, ahead, expand, load_frame
-from fastuav.engine.outputs import Writer
+from fastuav.engine.frames import Frame, Image, Source, ahead, expand, load_frame
+from fastuav.engine.outputs import Entry, Writer
 from fastuav.engine.predictor import Predictor
 from fastuav.engine.weights import Weights
-from fastuav.errors import InputError
+from fastuav.errors import InputError, UnreadableImagesError
+
+_Tag = TypeVar("_Tag")
 
 
 def predict(
@@ -21,55 +23,49 @@ def predict(
 ) -> Iterator[Detections]:
     """One result for each image, written to a folder too if `out` or a format is given.
 
-    Images that cannot be read are passed over, and named in an InputError once the rest are done.
+    Images that cannot be read are passed over, and named in an error once the rest are done.
     """
     unreadable: list[InputError] = []
-    imgsz = config.imgsz or weights.imgsz
+
+    def detect(tagged: Iterable[tuple[_Tag, Image]]) -> Iterator[tuple[_Tag, Detections]]:
+        tags: deque[_Tag] = deque()
+
+        def attempt(item: tuple[_Tag, Image]) -> tuple[_Tag, Frame | InputError]:
+            try:
+                return item[0], load_frame(item[1], config.imgsz or weights.imgsz)
+            except InputError as error:
+                return item[0], error
+
+        def readable() -> Iterator[Frame]:
+            for tag, outcome in ahead(attempt, tagged, predictor.batch):
+                if isinstance(outcome, InputError):
+                    unreadable.append(outcome)
+                else:
+                    tags.append(tag)
+                    yield outcome
+
+        rules = {name: getattr(config, name) for name in ("conf", "iou", "every_class", "max_det")}
+        return ((tags.popleft(), found) for found in predictor(readable(), **rules))
+
     if out is None and config.format is None:
-        yield from (found for _, found in _detect(predictor, expand(source), imgsz, config, unreadable))
+        yield from (found for _, found in detect(enumerate(expand(source))))
     else:
-        images = list(expand(source))
-        writer = Writer(images, config.format or "image", out, weights, config.data)
-        boxes = 0
-        with image_progress() as progress:
-            task = progress.add_task("predicting", total=len(images))
-            for index, found in _detect(predictor, images, imgsz, config, unreadable):
-                writer.add(index, found)
-                boxes += len(found)
-                progress.advance(task)
-                yield found
-        writer.finish()
-        notice(f"Found {boxes:,} objects in {len(images) - len(unreadable):,} images; results are in {writer.folder}")
-    if unreadable:
-        raise InputError("\n".join(map(str, unreadable)))
-
-
-def _detect(
-    predictor: Predictor,
-    images: Iterable[Path | np.ndarray],
-    imgsz: int,
-    config: PredictConfig,
-    unreadable: list[InputError],
-) -> Iterator[tuple[int, Detections]]:
-    places: deque[int] = deque()
-
-    def attempt(image: Path | np.ndarray) -> Frame | InputError:
+        writer = Writer(config.format or "image", out, weights, config.data)
+        entries: Iterable[Entry] = map(writer.claim, expand(source))
+        if isinstance(source, Sequence | os.PathLike):  # refuse before any work, unless the source may never end
+            entries = [writer.claim(image) for image in list(expand(source))]
+        counts = []
         try:
-            return load_frame(image, imgsz)
-        except InputError as error:
-            return error
-
-    def readable() -> Iterator[Frame]:
-        # A camera or a video reader may fill the same array again while its last content waits here.
-        held = (image.copy() if isinstance(image, np.ndarray) else image for image in images)
-        for place, outcome in enumerate(ahead(attempt, held, predictor.batch)):
-            if isinstance(outcome, InputError):
-                unreadable.append(outcome)
-            else:
-                places.append(place)
-                yield outcome
-
-    for found in predictor(
-        readable(), conf=config.conf, iou=config.iou, every_class=config.every_class, max_det=config.max_det
-    ):
-        yield places.popleft(), found
+            with image_progress() as progress:
+                task = progress.add_task("predicting", total=len(entries) if isinstance(entries, list) else None)
+                for entry, found in detect((entry, entry.image) for entry in entries):
+                    writer.add(entry, found)
+                    counts.append(len(found))
+                    progress.advance(task)
+                    yield found
+        finally:  # what was found is kept when the caller stops early too
+            writer.finish()
+            if counts:
+                notice(f"Found {sum(counts):,} objects in {len(counts):,} images; results are in {writer.folder}")
+    if unreadable:
+        raise UnreadableImagesError("\n".join(map(str, unreadable)))

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -29,10 +30,11 @@ class Predictor:
         self._dtype = pick_dtype(precision, device, training=False)
         self.batch = batch or (16 if device.type == "cuda" else 1)
 
-    def __call__(
-        self, frames: Iterable[Frame], *, conf: float, iou: float, every_class: bool, max_det: int | None
-    ) -> Iterator[Detections]:
-        """One result for each frame, in order. Only frames of one shape share a batch, so none affects another."""
+    def __call__(self, frames: Iterable[Frame], **rules: Any) -> Iterator[Detections]:
+        """One result for each frame, in order, under the `rules` that `fastuav.ops.nms.detect` takes.
+
+        Only frames of one shape share a batch, so none affects another.
+        """
         for (height, width), alike in itertools.groupby(frames, _padded_shape):
             while batch := list(itertools.islice(alike, self.batch)):
                 canvas = np.full((len(batch), height, width, 3), FILL, np.uint8)
@@ -41,10 +43,7 @@ class Predictor:
                     images = normalise(torch.from_numpy(canvas).to(self._device).flip(3), self._dtype)
                     with autocast(self._device, self._dtype):
                         outputs = self._model(images)
-                    found = [
-                        detect(output, conf=conf, iou=iou, every_class=every_class, max_det=max_det).cpu().numpy()
-                        for output in outputs
-                    ]
+                    found = [detect(output, **rules).cpu().numpy() for output in outputs]
                 yield from map(self._in_full_size, found, batch, corners)
 
     def _in_full_size(self, rows: np.ndarray, frame: Frame, corner: tuple[int, int]) -> Detections:

@@ -1,9 +1,10 @@
-"""A run's folder. The checkpoint is the record: every other result in the folder is written from it."""
+"""A run's folder. The checkpoint is the record: an epoch's other results are written after it, and from it."""
 
 import contextlib
 import csv
 import dataclasses
 import io
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
@@ -48,16 +49,23 @@ class Run:
         run.check_unused()  # before the lock's file is added to someone else's folder
         with run.locked():
             run.check_unused()
-            record = {"format_version": FORMAT_VERSION, "data": str(data), **dataclasses.asdict(config)}
-            write_atomically(run._config, yaml.safe_dump(record, sort_keys=False, allow_unicode=True).encode())
+            run.write_config(data, config)
         return run
+
+    @property
+    def resume_command(self) -> str:
+        return f"fastuav resume {shlex.quote(str(self.folder))}"
+
+    def write_config(self, data: Path, config: TrainConfig) -> None:
+        record = {"format_version": FORMAT_VERSION, "data": str(data), **dataclasses.asdict(config)}
+        write_atomically(self._config, yaml.safe_dump(record, sort_keys=False, allow_unicode=True).encode())
 
     def check_unused(self) -> None:
         for file in self._config, self._checkpoint, self._metrics, self.best, self.last, self.curves:
             if file.exists():
                 raise InputError(
                     f"{self.folder} already holds a run ({file.name}); choose another --out, "
-                    f"or go on with that run: fastuav resume {self.folder}"
+                    f"or go on with that run: {self.resume_command}"
                 )
 
     @contextlib.contextmanager
@@ -79,12 +87,16 @@ class Run:
             if not isinstance(record, dict) or not {"format_version", "data"} <= record.keys():
                 raise InputError("it lacks `format_version` or `data`, so it is not a fastuav run's")
             check_version(record.pop("format_version"), self.folder)
+            for field in dataclasses.fields(TrainConfig):
+                if field.type is float and isinstance(record.get(field.name), str):  # YAML 1.1 reads 1e-3 as text
+                    record[field.name] = float(record[field.name])
             return str(record.pop("data")), TrainConfig.from_options(record)
-        except (yaml.YAMLError, InputError) as error:
+        except (yaml.YAMLError, ValueError) as error:
             raise InputError(f"{self._config}: {error}") from error
 
-    def save_checkpoint(self, state: dict[str, Tensor], classes: tuple[str, ...], history: list[Row]) -> None:
-        save_tensors(self._checkpoint, "checkpoint", state, {"classes": classes, "history": history})
+    def save_checkpoint(self, state: dict[str, Tensor], weights: Weights, history: list[Row]) -> None:
+        description = {"classes": weights.classes, "trained_on": weights.trained_on, "history": history}
+        save_tensors(self._checkpoint, "checkpoint", state, description)
 
     def load_checkpoint(self) -> tuple[dict[str, Tensor], dict[str, Any]] | None:
         """The optimiser's state and its description, or None if the run was stopped before it had any."""

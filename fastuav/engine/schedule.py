@@ -29,9 +29,9 @@ class Schedule:
     """The schedule of a run with `batches` batches an epoch. It keeps no state, so a resumed run repeats it."""
 
     def __init__(self, config: TrainConfig, batches: int) -> None:
-        assert config.nominal_batch and config.batch and config.epochs
+        assert config.batch and config.epochs
         self._config, self._epochs, self._batches = config, config.epochs, batches
-        self._accumulate = max(round(config.nominal_batch / config.batch), 1)
+        self._accumulate = config.batches_an_update
         self._weight_decay = config.weight_decay * config.batch * self._accumulate / RECIPE_NOMINAL_BATCH
         self._warmup = min(config.warmup_epochs, config.epochs - 1) * batches
 

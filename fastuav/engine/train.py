@@ -31,7 +31,7 @@ def train(data: str | Path, config: TrainConfig, out: str | Path | None = None, 
 
 def resume(folder: str | Path, data: str | Path | None = None, device: str | None = None) -> Run:
     """Go on from the run's last finished epoch. `data` and `device` replace the recorded ones."""
-    run = Run(folder)
+    run = Run(Path(folder).parent if Path(folder).is_file() else folder)
     recorded_data, config = run.read_config()
     config = replace(config, device=device or config.device).with_recipe("ada-yolo", 640)
     if data is None and not Path(recorded_data).exists():
@@ -75,10 +75,10 @@ def _train(
         except torch.OutOfMemoryError as error:
             raise InputError(
                 f"a batch of {config.batch} at {config.imgsz} px does not fit on {device}; "
-                f"lower `batch` in {run.folder / 'config.yaml'}, then: fastuav resume {run.folder}"
+                f"lower `batch` in {run.folder / 'config.yaml'}, then: {run.resume_command}"
             ) from error
         except KeyboardInterrupt:
-            notice(f"Stopped. To go on: fastuav resume {run.folder}")
+            notice(f"Stopped. To go on: {run.resume_command}")
             raise
     return run
 

@@ -58,10 +58,10 @@ class Validator:
             notice(f"The weights have no class {', '.join(unknown)}: such objects count as missed.")
         protocol = config.protocol or self._dataset.protocol
         rules = PROTOCOLS[protocol]
-        max_det = (config.max_det or rules.max_det) * (len(weights.classes) if rules.cap_per_class else 1)
+        cap = {"max_det": config.max_det or rules.max_det, "cap_per_class": rules.cap_per_class}
         predictor = Predictor(weights, device, config.precision, config.batch)
         frames = ahead(self._frame, self._own, predictor.batch)
-        results = predictor(frames, conf=config.conf, iou=config.iou, every_class=True, max_det=max_det)
+        results = predictor(frames, conf=config.conf, iou=config.iou, every_class=True, **cap)
 
         own = {}
         with image_progress() as progress:
@@ -90,7 +90,7 @@ class Validator:
 def validate(weights: Weights, data: str | Path, config: ValConfig) -> ValScores:
     imgsz, device = config.imgsz or weights.imgsz, pick_device(config.device)
     dataset = load_dataset(data)
-    split, samples = evaluation_split(dataset, config.split)
+    split, samples = evaluation_split(dataset, config.split, trained_on=weights.trained_on)
     validator = Validator(dataset, split, samples, dataclasses.replace(config, imgsz=imgsz), Team(), keep_images=False)
     gflops = count_gflops(weights.model, imgsz)
     started = time.perf_counter()

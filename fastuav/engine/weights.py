@@ -7,6 +7,7 @@ from typing import Self
 import torch
 
 from fastuav.console import notice
+from fastuav.data.dataset import match_names
 from fastuav.engine.tensor_file import load_tensors, save_tensors
 from fastuav.errors import InputError
 from fastuav.models.yolo import YOLO, create_model
@@ -23,18 +24,23 @@ class Weights:
     """Each class's id in the labels that it was trained on."""
     imgsz: int
     """The long side, in pixels, that images were resized to."""
+    trained_on: str | None = None
+    """The fingerprint of its training images."""
 
     def save(self, path: Path) -> None:
         description = {
             "model": self.model.architecture.name,
             "classes": self.classes,
             "category_ids": self.category_ids,
+            "trained_on": self.trained_on,
             "preprocessing": {"imgsz": self.imgsz, "channels": "RGB", "divide_by": 255, "letterbox_fill": FILL},
         }
         save_tensors(path, "weights", self.model.state_dict(), description)
 
     @classmethod
     def load(cls, path: str | Path) -> Self:
+        if Path(path).suffix == ".pt":
+            raise InputError(f"{path}: .pt files are not read; give a .safetensors file that `fastuav train` wrote")
         tensors, description = load_tensors(Path(path).expanduser(), "weights")
         try:
             with torch.random.fork_rng(devices=[]):  # the caller's random state stays as it was
@@ -45,6 +51,7 @@ class Weights:
                 classes=tuple(description["classes"]),
                 category_ids=tuple(description["category_ids"]),
                 imgsz=description["preprocessing"]["imgsz"],
+                trained_on=description["trained_on"],
             )
         except (KeyError, TypeError, RuntimeError) as error:
             raise InputError(f"{path} is damaged: its tensors and its description do not agree") from error
@@ -59,14 +66,23 @@ class Weights:
         head = len(model.model) - 1
         unfit = []
         if model.architecture.p2 != self.model.architecture.p2:
-            unfit += ["asff.", *(f"model.{index}." for index in range(_SHARED_LAYERS, head + 1))]
-        if classes != self.classes:
-            unfit += [f"model.{head}.cv3.{level}.2." for level in range(len(model.strides))]
+            unfit = ["asff.", *(f"model.{index}." for index in range(_SHARED_LAYERS, head + 1))]
+        outputs = tuple(f"model.{head}.cv3.{level}.2." for level in range(len(model.strides)))
+        places = torch.from_numpy(match_names(classes, self.classes))
         wanted = model.state_dict()
-        fitting = {
-            name: tensor
-            for name, tensor in self.model.state_dict().items()
-            if name in wanted and wanted[name].shape == tensor.shape and not name.startswith(tuple(unfit))
-        }
+        fitting = {}
+        for name, tensor in self.model.state_dict().items():
+            if name not in wanted or name.startswith(tuple(unfit)):
+                continue
+            if name.startswith(outputs) and tensor.shape[1:] == wanted[name].shape[1:]:  # a row for each class
+                tensor = torch.where(
+                    (places >= 0).view(-1, *[1] * (tensor.ndim - 1)), tensor.cpu()[places], wanted[name]
+                )
+            if tensor.shape == wanted[name].shape:
+                fitting[name] = tensor
         model.load_state_dict(fitting, strict=False)
-        notice(f"Starting from {len(fitting)} of {len(wanted)} tensors of trained {self.model.architecture.name}.")
+        new = ", ".join(name for name, place in zip(classes, places, strict=True) if place < 0)
+        notice(
+            f"Starting from {len(fitting)} of {len(wanted)} tensors of trained {self.model.architecture.name}."
+            + f" New classes: {new}." * bool(new)
+        )

@@ -23,6 +23,7 @@ _SIZES = {
 _SWITCHES = ("p2", "dysample", "asff", "msconv")
 _PAPERS = {"ada-yolo": "yolov8n+p2+dysample+asff", "msconv-yolo": "yolov8s+p2+msconv"}
 
+MAX_CLASSES = 10_000
 MAX_STRIDE = 32
 """An input's sides are multiples of this."""
 

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 from torch import Tensor, nn
 
 from fastuav.errors import InputError
-from fastuav.models.architecture import MAX_STRIDE, Architecture
+from fastuav.models.architecture import MAX_CLASSES, MAX_STRIDE, Architecture
 from fastuav.nn.asff import ASFF
 from fastuav.nn.blocks import SPPF, C2f
 from fastuav.nn.conv import Conv
@@ -117,6 +117,6 @@ class YOLO(nn.Module):
 
 def create_model(name: str, num_classes: int = 10) -> YOLO:
     """Build a freshly initialised network: `ada-yolo`, `msconv-yolo`, or a name such as `yolov8n+p2+asff`."""
-    if num_classes < 1:
-        raise InputError(f"a model needs at least one class; got {num_classes}")
+    if not 1 <= num_classes <= MAX_CLASSES:
+        raise InputError(f"a model has at least one class and at most {MAX_CLASSES:,}; got {num_classes}")
     return YOLO(Architecture.parse(name), num_classes)

@@ -8,7 +8,8 @@ from PIL import Image
 
 from fastuav.data.formats import text
 from fastuav.data.formats.visdrone import CLASSES
-from fastuav.data.load import evaluation_split, load_dataset, training_splits
+from fastuav.data.load import evaluation_split, fingerprint, load_dataset, training_splits
+from fastuav.data.scenes import write_scenes
 from fastuav.errors import InputError
 from tests.support.labels import HEIGHT, SCENES, WIDTH, WRITERS, dropped_of, scenes_of, write, write_visdrone
 
@@ -132,7 +133,7 @@ def test_the_held_out_images_are_fixed_in_every_format_and_are_what_val_scores(t
         assert "holding out 4 of 20" in capsys.readouterr().err
         assert stems(val) == {"8", "17", "13", "9"}
         assert stems(train) == set(many(20)) - stems(val)
-        assert evaluation_split(dataset) == evaluation_split(dataset, "val") == ("val", val)
+        assert evaluation_split(dataset) == evaluation_split(dataset, "val") == ("held-out", val)
         assert evaluation_split(dataset, whole=True) == ("train", dataset.splits["train"])
         assert training_splits(dataset, validate=False) == (dataset.splits["train"], [])
 
@@ -157,6 +158,29 @@ def test_a_lone_split_keeps_its_name_and_is_scored_whole(tmp_path, folder, name)
     assert evaluation_split(dataset) == (name, dataset.splits[name])
     train, val = training_splits(dataset, validate=True)
     assert len(train) == 8 and evaluation_split(dataset, "held-out") == ("held-out", val)
+
+
+@pytest.mark.parametrize(("folder", "name"), [("DET-train", "train"), ("DET-val", "val"), ("DET-test-dev", "test")])
+def test_training_images_are_never_scored_without_a_word(tmp_path, folder, name, capsys):
+    dataset = load_dataset(write_visdrone(tmp_path / folder, many(10)))
+    train, val = training_splits(dataset, validate=True)
+    assert evaluation_split(dataset, trained_on=fingerprint(train)) == ("held-out", val)
+    assert "were trained on" not in capsys.readouterr().err
+    everything = fingerprint(dataset.splits[name])
+    for asked, trained_on, scored in (
+        (name, fingerprint(train), name),
+        (None, everything, name),
+        ("held-out", everything, "held-out"),
+    ):
+        assert evaluation_split(dataset, asked, trained_on=trained_on)[0] == scored
+        assert "were trained on" in capsys.readouterr().err
+
+
+def test_a_data_set_inside_another_does_not_take_its_place(tmp_path):
+    write_scenes(tmp_path, {"train": 3}, 32)
+    (tmp_path / "data.yaml").unlink()
+    write_scenes(tmp_path / "old/export", {"train": 2}, 32)
+    assert len(load_dataset(tmp_path).splits["train"]) == 3
 
 
 def test_training_never_takes_the_test_split(tmp_path):

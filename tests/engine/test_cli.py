@@ -11,6 +11,7 @@ from fastuav.cli import main
 def fastuav(monkeypatch, capsys, tmp_path):
     """Runs the command line, and returns its status, standard output and standard error."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("signal.signal", lambda *_: None)
 
     def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["fastuav", *map(str, arguments)])
@@ -58,6 +59,10 @@ def test_info_and_inspect(fastuav, scenes, tmp_path):
         ("train DATA --device cuda:99", "no device cuda:99"),
         ("train DATA --weights [red].safetensors", "[red].safetensors is not a file"),
         ("train DATA --device cpu --out WEIGHTS", "cannot make the folder"),
+        ("train DATA --model best.safetensors", "use --weights best.safetensors"),
+        ("train DATA --no-augment --flip 0.3", "turns flip off too"),
+        ("info yolov8n.pt", ".pt files are not read"),
+        ("info yolov8n --classes 100000000000", "at most 10,000"),
         ("resume DATA", "holds no config.yaml"),
         ("val ada-yolo DATA", "train it first"),
         ("val WEIGHTS DATA --split dev", "no split 'dev'"),

@@ -80,7 +80,8 @@ def test_a_result_depends_on_neither_the_source_nor_the_batch(detector, image, t
         assert_same(results[index], alone)
 
 
-def test_a_stream_is_lazy_and_lets_its_source_reuse_one_array(detector, image):
+@pytest.mark.parametrize("kind", [None, "coco"])
+def test_a_stream_is_lazy_and_lets_its_source_reuse_one_array(detector, image, kind, tmp_path):
     def camera():
         buffer = np.empty_like(image)
         while True:
@@ -88,9 +89,29 @@ def test_a_stream_is_lazy_and_lets_its_source_reuse_one_array(detector, image):
                 buffer[:] = frame
                 yield buffer
 
-    stream = detector.stream(camera(), batch=1)
+    stream = detector.stream(camera(), batch=1, format=kind, out=kind and tmp_path)
     for expected in detector.predict([image, image[::-1]], batch=1):
         assert_same(next(stream), expected)
+    stream.close()
+    if kind:
+        written = json.loads((tmp_path / "predictions.json").read_text())
+        assert {record["image_id"] for record in written} == {"image", "image-2"}
+
+
+def test_a_folders_own_images_come_before_those_of_its_images_folder(detector, image, tmp_path):
+    (tmp_path / "images").mkdir()
+    for name in "images/inner.png", "top.png":
+        cv2.imwrite(str(tmp_path / name), image)
+        assert [found.path for found in detector.predict(tmp_path)] == [tmp_path / name]
+
+
+def test_our_own_results_never_become_training_images(detector, scenes, tmp_path, monkeypatch):
+    for kind in "images", "labels":
+        shutil.copytree(scenes / kind / "train", tmp_path, dirs_exist_ok=True)
+    (tmp_path / "data.yaml").write_text("train: .\nnames: [car, bus, boat]")
+    monkeypatch.chdir(tmp_path)
+    detector.predict(".", format="image")
+    assert len(load_dataset(".").splits["train"]) == 6
 
 
 def test_no_result_overwrites_another_or_a_source(detector, image, tmp_path):
@@ -99,7 +120,7 @@ def test_no_result_overwrites_another_or_a_source(detector, image, tmp_path):
         source.parent.mkdir(exist_ok=True)
         cv2.imwrite(str(source), image)
     detector.predict(sources, out=tmp_path / "out")
-    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["1-2.jpg", "1-3.jpg", "1-4.jpg", "1.jpg"]
+    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["1-2-2.jpg", "1-2.jpg", "1-3.jpg", "1.jpg"]
     before = sources[0].read_bytes()
     with pytest.raises(InputError, match="would be overwritten"):
         detector.predict(sources[0], out=sources[0].parent)
@@ -109,8 +130,9 @@ def test_no_result_overwrites_another_or_a_source(detector, image, tmp_path):
 def test_an_unreadable_file_is_named_and_the_rest_are_finished(detector, scenes, tmp_path):
     folder = shutil.copytree(scenes / "images/val", tmp_path / "images")
     (folder / "0001.jpg").write_bytes((folder / "0001.jpg").read_bytes()[:1500])
-    with pytest.raises(InputError, match=r"0001\.jpg"):
+    with pytest.raises(InputError, match=r"0001\.jpg") as failure:
         detector.predict(folder, out=tmp_path / "out", format="visdrone")
+    assert len(failure.value.results) == 4
     assert sorted(path.stem for path in (tmp_path / "out").iterdir()) == ["0000", "0002", "0003", "0004"]
 
 
@@ -127,7 +149,7 @@ def test_a_model_name_has_nothing_to_predict_with(image):
 
 @pytest.mark.parametrize(("kind", "file"), [("visdrone", ""), ("coco", "predictions.json")])
 def test_written_predictions_score_as_val_does(detector, half_right, tmp_path, kind, file):
-    detector.predict(half_right / "images/val", out=tmp_path, format=kind, conf=0.001, every_class=True, max_det=300)
+    detector.predict(half_right / "images/val", out=tmp_path, format=kind, conf=0.001, every_class=True)
     scored, validated = fastuav.score_predictions(tmp_path / file, half_right), detector.val(half_right)
     assert validated.ap50 > 0
     assert (scored.ap, scored.ap50) == pytest.approx((validated.ap, validated.ap50))
@@ -140,7 +162,7 @@ def test_pycocotools_takes_our_coco_file_and_gives_our_score(detector, half_righ
     samples, ids = load_dataset(half_right).split("val"), {"boat": 3, "car": 7, "bus": 20}
     folder = shutil.copytree(half_right / "images/val", tmp_path / "val")
     labels = {"categories": [{"id": id, "name": name} for name, id in ids.items()], "images": [], "annotations": []}
-    for image_id, sample in enumerate(samples, 50):
+    for image_id, sample in zip([3, 4, 0, 1, 2], samples, strict=True):
         labels["images"].append({"id": image_id, "file_name": sample.path.name, "width": 96, "height": 96})
         for (x1, y1, x2, y2), class_id in zip(sample.boxes_xyxy.tolist(), sample.class_ids, strict=True):
             box = {"bbox": [x1, y1, x2 - x1, y2 - y1], "area": (x2 - x1) * (y2 - y1), "iscrowd": 0}
@@ -149,13 +171,27 @@ def test_pycocotools_takes_our_coco_file_and_gives_our_score(detector, half_righ
     file = folder / "val.json"
     file.write_text(json.dumps(labels))
 
-    detector.predict(folder, out=tmp_path, format="coco", data=file, conf=0.001, every_class=True, max_det=300)
+    detector.predict(folder, out=tmp_path, format="coco", data=file, conf=0.001, every_class=True)
     truth = COCO(file)
     oracle = COCOeval(truth, truth.loadRes(str(tmp_path / "predictions.json")), "bbox")
     oracle.evaluate(), oracle.accumulate(), oracle.summarize()
     ours = detector.val(file)
     assert ours.ap50 > 0
     assert (ours.ap, ours.ap50) == pytest.approx(oracle.stats[:2], abs=1e-6)
+
+    detector.predict(folder, out=tmp_path / "rows", format="visdrone", data=file, conf=0.001, every_class=True)
+    assert fastuav.score_predictions(tmp_path / "rows", file).ap == pytest.approx(ours.ap)
+
+
+def test_stems_are_not_mistaken_for_the_ids_of_other_images(tmp_path):
+    images = [{"id": id, "file_name": f"{3 - id}.jpg", "width": 99, "height": 99} for id in (1, 2)]
+    boxes = [{"id": id, "image_id": id, "category_id": 1, "bbox": [30 * id, 0, 9, 9]} for id in (1, 2)]
+    labels = {"images": images, "annotations": boxes, "categories": [{"id": 1, "name": "car"}]}
+    (tmp_path / "val.json").write_text(json.dumps(labels))
+    for name_of in int, lambda id: str(3 - id):
+        records = [box | {"image_id": name_of(box["image_id"]), "score": 1} for box in boxes]
+        (tmp_path / "found.json").write_text(json.dumps(records))
+        assert fastuav.score_predictions(tmp_path / "found.json", tmp_path / "val.json").ap == 1
 
 
 def test_visdrone_files_get_visdrones_ids_whatever_the_training_labels_had(weights, image, tmp_path):

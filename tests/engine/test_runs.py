@@ -15,7 +15,7 @@ import torch
 import yaml
 from safetensors.torch import load_file, save_file
 
-from fastuav import Detector, InputError
+from fastuav import Detector, InputError, create_model
 from fastuav.engine.run import Run, best_epoch
 from fastuav.engine.weights import Weights
 from fastuav.errors import DivergedError
@@ -78,7 +78,7 @@ def test_a_run_that_is_killed_again_and_again_and_moved_ends_bit_equal(unbroken,
         arguments = ["resume", folder] if index else ["train", scenes, "--out", folder, "--device=cpu", *flags]
         command = [sys.executable, "-c", SIGNALLED, str(int(number)), str(nth), owner, name, *arguments]
         done = subprocess.run(command, capture_output=True, text=True)
-        assert done.returncode == (130 if number == signal.SIGINT else -number), done.stderr
+        assert done.returncode == (-number if number == signal.SIGKILL else 130), done.stderr
         assert "Traceback" not in done.stderr
         assert len(Run(folder).history) == epochs_done
         folder = folder.rename(tmp_path / str(index + 1))
@@ -130,6 +130,8 @@ def test_resume_names_what_no_longer_fits(copy, scenes, tmp_path):
         edit_config(copy, **change)
         with pytest.raises(InputError, match=message):
             Detector.resume(copy.folder)
+    edit_config(copy, lr="1e-3")
+    assert copy.read_config()[1].lr == 0.001
     edit_config(copy, epochs="many")
     with pytest.raises(InputError, match=r"config\.yaml: epochs must be a whole number"):
         Detector.resume(copy.folder)
@@ -165,8 +167,6 @@ def test_training_leaves_the_callers_random_state_alone(scenes, tmp_path):
 
 
 def test_weights_start_another_model_where_their_layers_fit(weights):
-    from fastuav import create_model
-
     start, model = Weights.load(weights), create_model("yolov8n", 3)
     fresh = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     start.start(model, ("a", "b", "c"))
@@ -175,6 +175,23 @@ def test_weights_start_another_model_where_their_layers_fit(weights):
     assert torch.equal(ours["model.22.cv3.0.2.weight"], fresh["model.22.cv3.0.2.weight"])
     with pytest.raises(InputError, match="another size"):
         start.start(create_model("yolov8s"), ())
+
+
+def test_class_outputs_carry_over_by_name(weights):
+    start, model = Weights.load(weights), create_model("ada-yolo", 4)
+    fresh = model.head.cv3[1][2].weight.clone()
+    start.start(model, ("Boat", "kite", "car", "bus"))
+    assert torch.equal(model.head.cv3[1][2].weight[[2, 3, 0]], start.model.head.cv3[1][2].weight)
+    assert torch.equal(model.head.cv3[1][2].weight[1], fresh[1])
+
+
+def test_resume_remembers_where_the_data_has_gone_and_says_if_it_changed(copy, scenes, tmp_path, capsys):
+    moved = shutil.copytree(scenes, tmp_path / "moved")
+    Detector.resume(copy.last, data=moved)
+    assert "no longer" not in capsys.readouterr().err
+    (moved / "images/train/0000.jpg").unlink()
+    Detector.resume(copy.folder)
+    assert "no longer those" in capsys.readouterr().err
 
 
 def test_files_that_are_not_our_whole_weights_are_refused(weights, unbroken, tmp_path):
@@ -204,7 +221,7 @@ def test_a_run_stored_in_format_1_opens_whole(scenes, tmp_path):
     detector = Detector(run.best)
     assert (detector.name, detector.classes) == ("yolov8n+p2+dysample+asff+msconv", ("car", "bus", "boat"))
     with torch.no_grad():
-        torch.testing.assert_close(detector.model(expected["images"]), expected["output"], rtol=1e-4, atol=1e-4)
+        torch.testing.assert_close(detector.model.double()(expected["images"]), expected["output"])
 
     first = run.history
     Detector.resume(run.folder, data=scenes, device="cpu")

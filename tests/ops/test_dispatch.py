@@ -54,7 +54,7 @@ def test_a_wrong_back_end_is_named(monkeypatch):
 
 class Path(torch.nn.Module):
     def forward(self, x):
-        return x + dispatch.use_triton(x)
+        return x + (1 if dispatch.use_triton(x) else 0)
 
 
 def test_exports_take_pytorch_and_the_compiler_follows_the_back_end(device):

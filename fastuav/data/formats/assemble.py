@@ -14,8 +14,7 @@ from fastuav.data.dataset import ANY_CLASS, Dataset, Dropped, Sample
 from fastuav.data.formats.layout import SPLITS
 from fastuav.data.headers import read_header
 from fastuav.errors import InputError
-
-MAX_CLASSES = 10_000
+from fastuav.models.architecture import MAX_CLASSES
 
 _DONT_CARE = re.compile(r"don'?t[ _-]?care", re.IGNORECASE)
 

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from fastuav.data.augmentation import Augmentation
 from fastuav.data.dataset import Sample
+from fastuav.models.architecture import MAX_STRIDE, padded
 from fastuav.ops.targets import IGNORED
 
 # An object that was scaled or cut stays a target only within these.
@@ -82,7 +83,10 @@ def sample_plan(
 
     extents = sizes[sample_ids]
     extents[:, 1:] *= joined[..., None]
-    origins = np.where(joined[..., None], junctions - extents * _BEFORE_JUNCTION, (size - extents) // 2)
+    # A lone image lies on the network's grid as it will in prediction, where its canvas is the smallest that holds it.
+    boxed = padded(extents).clip(max=size)
+    letterboxed = (size - boxed) // (2 * MAX_STRIDE) * MAX_STRIDE + (boxed - extents) // 2
+    origins = np.where(joined[..., None], junctions - extents * _BEFORE_JUNCTION, letterboxed)
     zooms = np.where(flipped, -scales, scales)
     shifts = size / 2 + offsets - zooms * np.where(joined, size, size / 2)
 

@@ -11,14 +11,14 @@ from fastuav.detections import Detections
 from fastuav.engine.devices import autocast, pick_dtype
 from fastuav.engine.frames import Frame
 from fastuav.engine.weights import Weights
-from fastuav.models.architecture import MAX_STRIDE
+from fastuav.models.architecture import padded
 from fastuav.nn.conv import fold_batch_norms
 from fastuav.ops.mosaic import FILL, normalise
 from fastuav.ops.nms import detect
 
 
 def _padded_shape(frame: Frame) -> tuple[int, ...]:
-    return tuple(-(-side // MAX_STRIDE) * MAX_STRIDE for side in frame.pixels.shape[:2])
+    return tuple(map(padded, frame.pixels.shape[:2]))
 
 
 class Predictor:

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from fastuav.errors import InputError
 
@@ -26,6 +26,11 @@ _PAPERS = {"ada-yolo": "yolov8n+p2+dysample+asff", "msconv-yolo": "yolov8s+p2+ms
 MAX_CLASSES = 10_000
 MAX_STRIDE = 32
 """An input's sides are multiples of this."""
+
+
+def padded(side: Any) -> Any:
+    """The side of the smallest input that holds an image's side, or an array of them."""
+    return -(-side // MAX_STRIDE) * MAX_STRIDE
 
 
 @dataclass(frozen=True, kw_only=True)

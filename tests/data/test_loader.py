@@ -78,7 +78,10 @@ def test_no_augmentation_gives_the_exact_letterbox(make, samples, device, feed, 
         sample = samples[int(index)]
         source = read_image(sample.path, size)
         height, width, _ = source.shape
-        left, top = (size - width) // 2, (size - height) // 2
+        # Nearest the middle, at the place within a cell of 32 that it has on prediction's smallest canvas.
+        left, top = (
+            max(range(min(-side % 32, size - side) // 2, (size - side) // 2 + 1, 32)) for side in (width, height)
+        )
         expected = np.full((size, size, 3), 114)
         expected[top : top + height, left : left + width] = source[..., ::-1]
         assert np.array_equal(image.permute(1, 2, 0), expected)

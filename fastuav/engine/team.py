@@ -2,13 +2,16 @@
 
 import atexit
 import contextlib
+import inspect
 import os
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, distributed, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from fastuav.console import stderr
 from fastuav.errors import InputError
@@ -59,7 +62,10 @@ class Team:
         """`model`, with gradients that are averaged over the processes."""
         if self.size == 1:
             return model
-        shared = nn.parallel.DistributedDataParallel(model, broadcast_buffers=False)
+        # Buffers are made equal once an epoch, not at every step. Newer releases of torch have renamed the option.
+        renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+        options: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
+        shared = DistributedDataParallel(model, **options)
         # By default it times every 100th step with CUDA events, which would break a graph captured at that step.
         shared._set_ddp_runtime_logging_sample_rate(2**31 - 1)
         return shared
@@ -82,7 +88,10 @@ def join_team(device: torch.device) -> Iterator[Team]:
     team = Team(distributed.get_rank(), distributed.get_world_size())
     was_quiet, stderr.quiet = stderr.quiet, stderr.quiet or not team.leads
     try:
-        yield team
+        with warnings.catch_warnings():
+            # A 1x1 weight has one layout in memory, which two sets of strides describe.
+            warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
+            yield team
         atexit.unregister(_leave)
         atexit.register(_leave)  # only after a success: leaving can wait for a process that has died
     finally:

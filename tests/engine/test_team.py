@@ -64,6 +64,7 @@ def test_two_processes_share_the_work_and_stop_together(scenes, weights, tmp_pat
     done = torchrun(worker, "resume", run.folder)
     assert done.returncode == 0, done.stderr
     assert done.stderr.count("epoch 2/2") == 1
+    assert "Warning" not in done.stderr
     scored = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in (0, 1)]
     assert sorted(map(len, scored)) == [2, 3]
     assert sorted(scored[0] + scored[1]) == [f"{index:04}.jpg" for index in range(5)]

@@ -24,12 +24,13 @@ OPTIONS = {"epochs": 4, "imgsz": 64, "batch": 2, "nominal_batch": 4, "box_loss":
 
 # Runs the command line, and sends itself a signal just before the nth call of a function.
 SIGNALLED = """
-import itertools, os, pkgutil, sys
+import itertools, os, pkgutil, signal, sys
 from fastuav.cli import main
-signal, nth = int(sys.argv.pop(1)), int(sys.argv.pop(1))
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job inherits "ignore"
+number, nth = int(sys.argv.pop(1)), int(sys.argv.pop(1))
 owner, name = pkgutil.resolve_name(sys.argv.pop(1)), sys.argv.pop(1)
 original, calls = getattr(owner, name), itertools.count(1)
-setattr(owner, name, lambda *a, **k: (next(calls) == nth and os.kill(os.getpid(), signal), original(*a, **k))[1])
+setattr(owner, name, lambda *a, **k: (next(calls) == nth and os.kill(os.getpid(), number), original(*a, **k))[1])
 main()
 """
 

@@ -26,7 +26,7 @@ class _Scene:
     """Fields and roofs, crossed by two roads and a river with traffic on them."""
 
     def __init__(self, rng: np.random.Generator, size: int) -> None:
-        self._rng, self._size, self._zoom = rng, size, size / _UNITS
+        self._rng, self._zoom = rng, size / _UNITS
         patches = np.array((75, 120, 100)) + rng.normal(0, 12, 3) + rng.normal(0, 1, (7, 7, 1)) * (8, 12, 20)
         self.image = cv2.resize(patches.clip(0, 255).astype(np.uint8), (size, size), interpolation=cv2.INTER_CUBIC)
         self.labels: list[tuple[int, NDArray[np.float64]]] = []

@@ -116,8 +116,10 @@ class Loop:
             raise InputError(f"the model or box loss in {self.run.folder / 'config.yaml'} is not the checkpoint's")
         if description["trained_on"] != weights.trained_on:
             notice(f"The training images in {self.dataset.path} are no longer those that this run began with.")
-        if self.team.leads and self.run.read_config()[0] != str(self.dataset.path):
-            self.run.write_config(self.dataset.path, self.run.read_config()[1])
+        if self.team.leads:
+            recorded_data, recorded_config = self.run.read_config()
+            if recorded_data != str(self.dataset.path):
+                self.run.write_config(self.dataset.path, recorded_config)
         step.optimizer.load(state)
         history: list[Row] = description["history"]
         if history:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fastuav.nn.conv import Conv
 from fastuav.ops.convolve import convolve
-from fastuav.ops.levels import BINS
+from fastuav.ops.levels import BINS, decode
 
 
 class HeadMaps(NamedTuple):
@@ -71,15 +71,10 @@ class Head(nn.Module):
         for box_logits, class_logits, stride in zip(*maps, self.strides, strict=True):
             dtype = torch.promote_types(box_logits.dtype, torch.float32)
             rows, columns = (torch.arange(n, device=box_logits.device) for n in box_logits.shape[2:])
-            cells = torch.stack(torch.meshgrid(columns, rows, indexing="xy"), -1)
-            start, end = self.corners(box_logits.permute(0, 2, 3, 1).to(dtype), cells, stride).chunk(2, -1)
+            anchors = torch.stack(torch.meshgrid(columns, rows, indexing="xy"), -1) + 0.5
+            bins = box_logits.permute(0, 2, 3, 1).to(dtype)
+            offsets = decode(bins.reshape(-1, 4, BINS)).view(*bins.shape[:3], 4)
+            start, end = ((anchors + offset) * stride for offset in offsets.chunk(2, -1))
             scores = class_logits.permute(0, 2, 3, 1).to(dtype).sigmoid()
             levels.append(torch.cat([(start + end) / 2, end - start, scores], -1).flatten(1, 2))
         return torch.cat(levels, 1).transpose(1, 2)
-
-    def corners(self, box_logits: Tensor, cells_xy: Tensor, stride: int) -> Tensor:
-        """The boxes (..., 4), as corners in pixels, that logits (..., 4 * BINS) give at cells (..., 2) of a level."""
-        probabilities = box_logits.unflatten(-1, (4, BINS)).softmax(-1)
-        distances = (probabilities * self.get_parameter("dfl.conv.weight").flatten()).sum(-1)
-        centres = cells_xy + 0.5
-        return torch.cat([centres - distances[..., :2], centres + distances[..., 2:]], -1) * stride

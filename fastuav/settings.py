@@ -61,7 +61,7 @@ class Settings:
     @classmethod
     def from_options(cls, options: dict[str, Any]) -> Self:
         """Build from a user's keywords. None leaves a default as it is, and `no_x=True` is the flag `--no-x`."""
-        kinds = {field.name: field.type for field in dataclasses.fields(cls)}
+        kinds = {field.name: value_type(field) for field in dataclasses.fields(cls)}
         values = {}
         for name, value in options.items():
             if name.startswith("no_") and kinds.get(name[3:]) is bool:

@@ -7,8 +7,8 @@ import zipfile
 import pytest
 
 # A module may import from its own part and from those after it.
-ORDER = ["__main__", "cli", "engine", "metrics", "data", "draw", "models", "nn", "ops", "kernels"]
-ORDER += ["settings", "detections", "console", "errors"]
+ORDER = ["__main__", "cli", "engine", "plots", "metrics", "data", "interop", "models", "nn", "ops", "kernels"]
+ORDER += ["settings", "detections", "draw", "console", "errors"]
 
 
 def python(code, **options):

@@ -65,6 +65,7 @@ class TrainLoader:
         samples: Sequence[Sample],
         *,
         imgsz: int,
+        long_side: int | None = 0,
         batch: int,
         augmentation: Augmentation,
         device: torch.device | str,

@@ -27,6 +27,9 @@ class _NetworkConfig(Settings):
     imgsz: int | None = setting(
         None, "Images' long side, a multiple of 32. Default: that of the weights, or 640.", 2 * MAX_STRIDE, MAX_IMGSZ
     )
+    tile: bool | None = setting(
+        None, "Work on --imgsz tiles of the image at its own resolution. Default: as the weights were trained."
+    )
     device: str = setting("auto", "auto, cpu, cuda or a card such as cuda:1.")
     precision: Literal["auto", "fp32", "fp16", "bf16"] = setting("auto", "auto is 16 bits on a card, 32 on a CPU.")
 
@@ -38,6 +41,11 @@ class _NetworkConfig(Settings):
                 f"imgsz must be a multiple of {MAX_STRIDE}; got {self.imgsz}, so try {below} or {below + MAX_STRIDE}"
             )
 
+    @property
+    def long_side(self) -> int | None:
+        """What an image's long side is resized to; None keeps its own resolution."""
+        return None if self.tile else self.imgsz
+
 
 @dataclass(frozen=True, kw_only=True)
 class _RunConfig(Settings):
@@ -48,6 +56,9 @@ class _RunConfig(Settings):
     )
     epochs: int | None = setting(None, "Passes over the training images. Default: the recipe's.", 1)
     batch: int | None = setting(None, "Images a step, over all processes. Default: the recipe's, if it fits.", 1)
+    crop: int | None = setting(
+        None, "Train on windows of this side around objects, to save time and memory. Default: --imgsz.", 2 * MAX_STRIDE
+    )
     box_loss: str | None = setting(None, "iou, ciou, eiou, siou, wiou1, wiou2 or wiou3. Default: the recipe's.")
     seed: int = setting(0, "Decides the starting weights, the order of images and the augmentation.", 0, 2**63 - 1)
     val: bool = setting(True, "Score the validation images during training.")
@@ -103,6 +114,13 @@ class TrainConfig(Augmentation, _OptimiserConfig, _NetworkConfig, _RunConfig):
         return replace(self, model=model, recipe=recipe, imgsz=self.imgsz or imgsz, **chosen)
 
     @property
+    def view(self) -> str:
+        """How the network sees the images, as a phrase."""
+        if self.tile:
+            return f"at their own resolution, in crops of {self.crop or self.imgsz} px"
+        return f"at {self.imgsz} px" + f", in crops of {self.crop} px" * bool(self.crop)
+
+    @property
     def batches_an_update(self) -> int:
         assert self.nominal_batch and self.batch
         return max(round(self.nominal_batch / self.batch), 1)
@@ -123,9 +141,15 @@ class TrainConfig(Augmentation, _OptimiserConfig, _NetworkConfig, _RunConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _DetectConfig(_NetworkConfig):
+class DetectConfig(_NetworkConfig):
     iou: float = setting(0.7, "Of two boxes of one class that overlap by more than this, the weaker goes.", 0, 1)
-    batch: int | None = setting(None, "Images at once. Default: 16 on a card, 1 on a CPU.", 1)
+    batch: int | None = setting(None, "Images or tiles at once. Default: 16 on a card, 1 on a CPU.", 1)
+    overlap: float = setting(0.2, "With --tile, the least share of a tile that its neighbour shows too.", 0, 0.9)
+    whole_frame: bool = setting(True, "With --tile, also look for large objects in the shrunken whole image.")
+
+    def for_weights(self, imgsz: int, tile: bool) -> Self:
+        """Fill in what the user left open from how the weights were trained."""
+        return replace(self, imgsz=self.imgsz or imgsz, tile=tile if self.tile is None else self.tile)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -136,14 +160,16 @@ class ScoreConfig(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ValConfig(_DetectConfig, ScoreConfig):
+class ValConfig(DetectConfig, ScoreConfig):
     conf: float = setting(0.001, "Scores up to this are dropped.", 0, 1)
 
 
 @dataclass(frozen=True, kw_only=True)
-class PredictConfig(_DetectConfig):
+class PredictConfig(DetectConfig):
     conf: float = setting(0.25, "Scores up to this are dropped.", 0, 1)
     max_det: int | None = setting(None, "Keep only this many boxes an image. Default: all.", 1)
     every_class: bool = setting(False, "Give a box once for each class above --conf, as val does, not the best alone.")
-    format: Literal["image", "visdrone", "coco"] | None = setting(None, "What to write. Default: image.")
+    format: Literal["image", "visdrone", "coco", "yolo", "csv"] | None = setting(
+        None, "What to write. Default: image, which for a video is an MP4 and a CSV table."
+    )
     data: str | None = setting(None, "Write the image and category ids that this data set's labels have.")

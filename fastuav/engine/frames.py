@@ -27,7 +27,7 @@ _THREADS = min(os.cpu_count() or 1, 8)
 
 class Frame(NamedTuple):
     pixels: NDArray[np.uint8]
-    """(H, W, 3) BGR, resized for the network."""
+    """(H, W, 3) BGR, at full size or already resized for the network."""
     width: int
     """Of the upright, full-size image; `height` likewise."""
     height: int
@@ -64,11 +64,11 @@ def expand(source: Source) -> Iterator[Image]:
         raise InputError(f"a source is a path, an HWC BGR NumPy array or a list of them; got {type(source).__name__}")
 
 
-def load_frame(image: Image, imgsz: int) -> Frame:
+def load_frame(image: Image, long_side: int | None) -> Frame:
     if isinstance(image, Path):
-        return Frame(read_image(image, imgsz), *image_size(image), image)
+        return Frame(read_image(image, long_side), *image_size(image), image)
     pixels = to_bgr8(image)
-    return Frame(resize(pixels, imgsz), pixels.shape[1], pixels.shape[0], None)
+    return Frame(resize(pixels, long_side) if long_side else pixels, pixels.shape[1], pixels.shape[0], None)
 
 
 def ahead(work: Callable[[_T], _R], items: Iterable[_T], lead: int) -> Iterator[_R]:

@@ -49,7 +49,8 @@ class Loop:
             team.from_leader(lambda: cleanup.enter_context(self.run.locked()))
             loader = TrainLoader(
                 samples,
-                imgsz=config.imgsz,
+                imgsz=config.crop or config.imgsz,
+                long_side=config.long_side,
                 batch=config.batch // team.size,
                 augmentation=config,
                 device=self.device,
@@ -67,6 +68,7 @@ class Loop:
                 classes=self.dataset.classes,
                 category_ids=self.dataset.category_ids,
                 imgsz=config.imgsz,
+                tile=bool(config.tile),
                 trained_on=fingerprint(samples),
             )
             history = self._restore(step, weights)
@@ -80,6 +82,7 @@ class Loop:
                 cleanup.callback(replay.release)
             val_config = ValConfig(
                 imgsz=config.imgsz,
+                tile=bool(config.tile),
                 batch=config.batch // team.size if self.device.type == "cuda" else None,
                 precision="fp32" if self.dtype == torch.float32 else "auto",
             )
@@ -87,7 +90,7 @@ class Loop:
                 self.dataset, validation_name(self.dataset), val_samples, val_config, team, keep_images=True
             )
             notice(
-                f"Training {config.model} on {len(samples):,} images at {config.imgsz} px, batch {config.batch} "
+                f"Training {config.model} on {len(samples):,} images {config.view}, batch {config.batch} "
                 f"({config.batch * config.batches_an_update} an update), in {self.run.folder}\n"
                 f"Running on {describe(self.device)} in {str(self.dtype).removeprefix('torch.')} with "
                 f"{'Triton kernels' if kernels else 'PyTorch'}{', as a CUDA graph' * graphed}; "
@@ -183,7 +186,7 @@ class Loop:
         if validator is None or (epoch % self.config.val_every and epoch != self.config.epochs):
             return dict.fromkeys([*_SCORES, "val_seconds", "scored_by"])
         started = time.perf_counter()
-        scores = validator.score(weights, self.device)
+        scores = validator.score(validator.detect(weights, self.device))
         figures = {name: getattr(scores, name) for name in _SCORES}
         return figures | {"val_seconds": round(time.perf_counter() - started, 3), "scored_by": describe_rules(scores)}
 

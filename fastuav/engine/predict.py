@@ -10,6 +10,7 @@ from fastuav.console import image_progress, notice
 from fastuav.detections import Detections
 from fastuav.engine.config import PredictConfig
 from fastuav.engine.frames import Frame, Image, Source, ahead, expand, load_frame
+from fastuav.engine.network import Rules
 from fastuav.engine.outputs import Entry, Writer
 from fastuav.engine.predictor import Predictor
 from fastuav.engine.weights import Weights
@@ -25,6 +26,7 @@ def predict(
 
     Images that cannot be read are passed over, and named in an error once the rest are done.
     """
+    config = config.for_weights(weights.imgsz, weights.tile)
     unreadable: list[InputError] = []
 
     def detect(tagged: Iterable[tuple[_Tag, Image]]) -> Iterator[tuple[_Tag, Detections]]:
@@ -32,7 +34,7 @@ def predict(
 
         def attempt(item: tuple[_Tag, Image]) -> tuple[_Tag, Frame | InputError]:
             try:
-                return item[0], load_frame(item[1], config.imgsz or weights.imgsz)
+                return item[0], load_frame(item[1], config.long_side)
             except InputError as error:
                 return item[0], error
 
@@ -44,8 +46,8 @@ def predict(
                     tags.append(tag)
                     yield outcome
 
-        rules = {name: getattr(config, name) for name in ("conf", "iou", "every_class", "max_det")}
-        return ((tags.popleft(), found) for found in predictor(readable(), **rules))
+        rules = Rules(config.conf, config.iou, config.every_class, config.max_det)
+        return ((tags.popleft(), found) for found in predictor(readable(), config, rules))
 
     if out is None and config.format is None:
         yield from (found for _, found in detect(enumerate(expand(source))))

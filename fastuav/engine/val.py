@@ -16,6 +16,7 @@ from fastuav.engine.config import ValConfig
 from fastuav.engine.devices import describe, pick_device
 from fastuav.engine.frames import Frame, ahead
 from fastuav.engine.info import count_gflops, count_parameters
+from fastuav.engine.network import Rules
 from fastuav.engine.predictor import Predictor
 from fastuav.engine.team import Team
 from fastuav.engine.weights import Weights
@@ -45,23 +46,22 @@ class Validator:
     ) -> None:
         assert config.imgsz
         self._dataset, self._split, self._samples, self._config, self._team = dataset, split, samples, config, team
-        self._imgsz = config.imgsz
         by_shape = sorted(range(len(samples)), key=lambda index: samples[index].width / samples[index].height)
         self._own = by_shape[team.rank :: team.size]
         self._kept: dict[int, Frame] = {}
         self._room = available_memory(team.size) // (8 * 3 * config.imgsz**2) if keep_images else 0
 
-    def score(self, weights: Weights, device: torch.device) -> Scores:
+    def detect(self, weights: Weights, device: torch.device) -> list[Detections]:
+        """What is found in each sample, with the data set's class ids."""
         config, classes = self._config, self._dataset.classes
         to_data_class = self._dataset.places_of(weights.classes)
         if unknown := [name for place, name in enumerate(classes) if place not in to_data_class]:
             notice(f"The weights have no class {', '.join(unknown)}: such objects count as missed.")
-        protocol = config.protocol or self._dataset.protocol
-        rules = PROTOCOLS[protocol]
-        cap = {"max_det": config.max_det or rules.max_det, "cap_per_class": rules.cap_per_class}
+        protocol = PROTOCOLS[config.protocol or self._dataset.protocol]
+        rules = Rules(config.conf, config.iou, True, config.max_det or protocol.max_det, protocol.cap_per_class)
         predictor = Predictor(weights, device, config.precision, config.batch)
         frames = ahead(self._frame, self._own, predictor.batch)
-        results = predictor(frames, conf=config.conf, iou=config.iou, every_class=True, **cap)
+        results = predictor(frames, config, rules)
 
         own = {}
         with image_progress() as progress:
@@ -70,34 +70,42 @@ class Validator:
                 known = class_ids >= 0
                 own[index] = Detections(xyxy=found.xyxy[known], scores=found.scores[known], class_ids=class_ids[known])
         everyone = {index: found for part in self._team.gather(own) for index, found in part.items()}
-        in_order = [everyone[index] for index in range(len(self._samples))]
+        return [everyone[index] for index in range(len(self._samples))]
+
+    def score(self, found: Sequence[Detections]) -> Scores:
+        config, classes = self._config, self._dataset.classes
+        protocol = config.protocol or self._dataset.protocol
         return self._team.from_leader(
-            lambda: score(
-                in_order, self._samples, classes, protocol=protocol, split=self._split, max_det=config.max_det
-            )
+            lambda: score(found, self._samples, classes, protocol=protocol, split=self._split, max_det=config.max_det)
         )
 
     def _frame(self, index: int) -> Frame:
         if index in self._kept:
             return self._kept[index]
         sample = self._samples[index]
-        frame = Frame(decode(sample, self._imgsz), sample.width, sample.height, sample.path)
+        frame = Frame(
+            decode(sample, self._config.long_side or max(sample.width, sample.height)),
+            sample.width,
+            sample.height,
+            sample.path,
+        )
         if len(self._kept) < self._room:
             self._kept[index] = frame
         return frame
 
 
 def validate(weights: Weights, data: str | Path, config: ValConfig) -> ValScores:
-    imgsz, device = config.imgsz or weights.imgsz, pick_device(config.device)
+    config, device = config.for_weights(weights.imgsz, weights.tile), pick_device(config.device)
+    assert config.imgsz
     dataset = load_dataset(data)
     split, samples = evaluation_split(dataset, config.split, trained_on=weights.trained_on)
-    validator = Validator(dataset, split, samples, dataclasses.replace(config, imgsz=imgsz), Team(), keep_images=False)
-    gflops = count_gflops(weights.model, imgsz)
+    validator = Validator(dataset, split, samples, config, Team(), keep_images=False)
+    gflops = count_gflops(weights.model, config.imgsz)
     started = time.perf_counter()
-    scores = validator.score(weights, device)
+    scores = validator.score(validator.detect(weights, device))
     return ValScores(
         **vars(scores),
-        imgsz=imgsz,
+        imgsz=config.imgsz,
         parameters=count_parameters(weights.model),
         gflops=gflops,
         images_per_second=len(samples) / (time.perf_counter() - started),

@@ -24,6 +24,8 @@ class Weights:
     """Each class's id in the labels that it was trained on."""
     imgsz: int
     """The long side, in pixels, that images were resized to."""
+    tile: bool = False
+    """Whether images kept their own resolution instead, to be seen in tiles of `imgsz`."""
     trained_on: str | None = None
     """The fingerprint of its training images."""
 
@@ -33,7 +35,13 @@ class Weights:
             "classes": self.classes,
             "category_ids": self.category_ids,
             "trained_on": self.trained_on,
-            "preprocessing": {"imgsz": self.imgsz, "channels": "RGB", "divide_by": 255, "letterbox_fill": FILL},
+            "preprocessing": {
+                "imgsz": self.imgsz,
+                "tile": self.tile,
+                "channels": "RGB",
+                "divide_by": 255,
+                "letterbox_fill": FILL,
+            },
         }
         save_tensors(path, "weights", self.model.state_dict(), description)
 
@@ -51,6 +59,7 @@ class Weights:
                 classes=tuple(description["classes"]),
                 category_ids=tuple(description["category_ids"]),
                 imgsz=description["preprocessing"]["imgsz"],
+                tile=description["preprocessing"].get("tile", False),
                 trained_on=description["trained_on"],
             )
         except (KeyError, TypeError, RuntimeError) as error:

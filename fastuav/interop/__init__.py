@@ -1,0 +1,1 @@
+"""Working with models and files that other libraries made."""

@@ -16,7 +16,7 @@ from fastuav.engine.config import TrainConfig, ValConfig
 from fastuav.engine.devices import describe, tuned_convolutions
 from fastuav.engine.files import write_atomically
 from fastuav.engine.replay import Replay
-from fastuav.engine.run import Row, Run, best_epoch
+from fastuav.engine.run import Callback, Row, Run, best_epoch
 from fastuav.engine.schedule import Schedule
 from fastuav.engine.step import Step
 from fastuav.engine.team import Team
@@ -41,7 +41,14 @@ class Loop:
     device: torch.device
     dtype: torch.dtype
 
-    def train(self, model: YOLO, samples: Sequence[Sample], val_samples: Sequence[Sample], spare_memory: int) -> None:
+    def train(
+        self,
+        model: YOLO,
+        samples: Sequence[Sample],
+        val_samples: Sequence[Sample],
+        spare_memory: int,
+        callbacks: Sequence[Callback] = (),
+    ) -> None:
         """Train from the run's checkpoint, or else from `model` as it is. The device has `spare_memory` bytes over."""
         config, team = self.config, self.team
         assert config.imgsz and config.batch
@@ -102,6 +109,8 @@ class Loop:
                 history.append(row | self._score(row["epoch"], validator if val_samples else None, weights))
                 self._save(step, weights, history)
                 self._report(history)
+                for callback in callbacks if team.leads else ():
+                    callback(self.run, dict(history[-1]))
             team.from_leader(lambda: self._conclude(history))
 
     def _restore(self, step: Step, weights: Weights) -> list[Row]:

@@ -5,7 +5,7 @@ import csv
 import dataclasses
 import io
 import shlex
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Self
 
@@ -21,6 +21,9 @@ from fastuav.errors import InputError
 
 Row = dict[str, Any]
 """One epoch's line of metrics.csv."""
+
+Callback = Callable[["Run", Row], None]
+"""Called once an epoch's files are written, by the first process only."""
 
 
 def best_epoch(history: list[Row]) -> int:

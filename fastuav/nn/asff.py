@@ -59,8 +59,15 @@ class ASFF(nn.Module):
         convs, norms = zip(*((compress.conv, compress.bn) for compress in self.compress), strict=True)
         if can_weigh_and_fuse(aligned[0], norms):
             return weigh_and_fuse(aligned, convs, norms, self.logits)
+        return asff_fuse(aligned, self._logits(aligned))
+
+    def level_weights(self, features: Sequence[Tensor]) -> Tensor:
+        """(B, K, H, W): the share that each of the K `features` has in each pixel of the result."""
+        return self._logits([self._aligned(k, feature) for k, feature in enumerate(features)]).softmax(1)
+
+    def _logits(self, aligned: Sequence[Tensor]) -> Tensor:
         compressed = [compress(feature) for compress, feature in zip(self.compress, aligned, strict=True)]
-        return asff_fuse(aligned, convolve(compressed, self.logits))
+        return convolve(compressed, self.logits)
 
     def _aligned(self, k: int, feature: Tensor) -> Tensor:
         if k < self.level:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from fastuav.ops.dysample import Style, dysample, offset_shape
+from fastuav.ops.dysample import Style, dysample, offset_shape, sampling_shifts
 
 
 class DySample(nn.Module):
@@ -46,6 +46,17 @@ class DySample(nn.Module):
             self.groups,
             style=self.style,
             scope_weight=scope_weight,
+        )
+
+    def shifts(self, x: Tensor) -> Tensor:
+        """(B, groups, scale * H, scale * W, 2): how far each output samples from where bilinear upsampling would.
+
+        In pixels of `x`, rightward and then downward, before the sample is clamped to the map.
+        """
+        assert self.offset.bias is not None
+        scope_weight = None if self.scope is None else self.scope.weight
+        return sampling_shifts(
+            x, self.offset.weight, self.offset.bias, self.scale, self.groups, self.style, scope_weight
         )
 
     def extra_repr(self) -> str:

@@ -38,6 +38,25 @@ def dysample(
     """
     if not torch.jit.is_tracing():  # sizes are tensors there
         _check(x, weight, bias, scale, groups, style, scope_weight)
+    weight, bias = _as_lp(weight, bias, scale, style, scope_weight)
+    if use_triton(x):
+        training = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad or bias.requires_grad)
+        return _DySample.apply(x, weight, bias, scale, groups, training)
+    return _dysample_reference(x, weight, bias, scale, groups)
+
+
+def sampling_shifts(
+    x: Tensor, weight: Tensor, bias: Tensor, scale: int, groups: int, style: Style, scope_weight: Tensor | None
+) -> Tensor:
+    """(B, groups, scale * H, scale * W, 2): the shifts, x and then y, that `dysample` samples with."""
+    shift = _shift(x, *_as_lp(weight, bias, scale, style, scope_weight), scale, groups)
+    return F.pixel_shuffle(shift, scale).unflatten(1, (2, groups)).movedim(1, -1)
+
+
+def _as_lp(
+    weight: Tensor, bias: Tensor, scale: int, style: Style, scope_weight: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """The weight and the bias of style "lp". The weight is a matrix: the offset's rows, and then any scope's."""
     weight = (weight if scope_weight is None else torch.cat([weight, scope_weight])).flatten(1)
     if style == "pl":
         # Shuffling the pixels and then convolving is the "lp" convolution in which each output sees only its channels.
@@ -45,10 +64,13 @@ def dysample(
         own_channels = torch.eye(outputs, dtype=weight.dtype, device=weight.device)[:, None]
         weight = (weight[:, None, :, None] * own_channels).flatten(2).flatten(0, 1)
         bias = bias[:, None].expand(-1, outputs).flatten()
-    if use_triton(x):
-        training = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad or bias.requires_grad)
-        return _DySample.apply(x, weight, bias, scale, groups, training)
-    return _dysample_reference(x, weight, bias, scale, groups)
+    return weight, bias
+
+
+def _shift(x: Tensor, weight: Tensor, bias: Tensor, scale: int, groups: int) -> Tensor:
+    offset_weight, *scope_weight = weight.to(x.dtype)[:, :, None, None].split(2 * groups * scale * scale)
+    gain = 0.5 * F.conv2d(x, scope_weight[0]).sigmoid() if scope_weight else 0.25
+    return gain * F.conv2d(x, offset_weight, bias.to(x.dtype))
 
 
 def offset_shape(channels: int, scale: int, groups: int, style: Style) -> tuple[int, int]:
@@ -89,15 +111,13 @@ def _check(
 
 
 def _dysample_reference(x: Tensor, weight: Tensor, bias: Tensor, scale: int, groups: int) -> Tensor:
-    """Style "lp". `weight` is a matrix: the offset's rows, and then any scope's."""
+    """`weight` and `bias` are those of `_as_lp`."""
     batch, _, height, width = x.shape
     dtype, device_type = torch.promote_types(x.dtype, torch.float32), x.device.type
     autocast = device_type != "meta" and torch.is_autocast_enabled(device_type)
     with torch.autocast(device_type, enabled=False) if autocast else contextlib.nullcontext():
         exact = x.to(dtype)
-        offset_weight, *scope_weight = weight.to(dtype)[:, :, None, None].split(2 * groups * scale * scale)
-        gain = 0.5 * F.conv2d(exact, scope_weight[0]).sigmoid() if scope_weight else 0.25
-        shift = gain * F.conv2d(exact, offset_weight, bias.to(dtype))
+        shift = _shift(exact, weight, bias, scale, groups)
 
         steps = (torch.arange(scale, dtype=dtype, device=x.device) + 0.5) / scale - 0.5
         centres = torch.stack(torch.meshgrid(steps, steps, indexing="xy"))[:, None]

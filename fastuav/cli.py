@@ -7,7 +7,7 @@ import signal
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 from rich import box
@@ -16,7 +16,7 @@ from rich.table import Table
 
 from fastuav import __version__
 from fastuav.console import notice
-from fastuav.engine.config import PredictConfig, ScoreConfig, TrainConfig, ValConfig
+from fastuav.engine.config import AblateConfig, ExplainConfig, PredictConfig, ScoreConfig, TrainConfig, ValConfig
 from fastuav.errors import DivergedError, InputError, KernelError
 from fastuav.metrics.scores import report
 from fastuav.settings import Settings
@@ -30,7 +30,9 @@ app = typer.Typer(
 )
 
 Data = Annotated[Path, typer.Argument(metavar="DATA", help="A VisDrone, COCO, YOLO or Pascal VOC folder or file.")]
-WeightsFile = Annotated[str, typer.Argument(metavar="WEIGHTS", help="A .safetensors file from `fastuav train`.")]
+WeightsFile = Annotated[
+    str, typer.Argument(metavar="WEIGHTS", help="A .safetensors file of ours, or a YOLOv8 .pt file.")
+]
 Out = Annotated[Path | None, typer.Option(help="The folder to write to. Default: a new one under runs/.")]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda or a card such as cuda:1.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
@@ -145,15 +147,54 @@ def score(
 @_with_options(PredictConfig)
 def predict(
     weights: WeightsFile,
-    sources: Annotated[list[str], typer.Argument(metavar="SOURCE...", help="Images, folders or patterns.")],
+    sources: Annotated[
+        list[str], typer.Argument(metavar="SOURCE...", help="Images, videos, folders, patterns, cameras or streams.")
+    ],
     out: Out = None,
     **options: Any,
 ) -> None:
-    """Find objects in images, and draw or list them."""
+    """Find objects in images and videos, and draw or list them."""
     from fastuav.engine.detector import Detector
 
     for _ in Detector(weights).stream(sources, out=out, **options | {"format": options["format"] or "image"}):
         pass
+
+
+@app.command()
+def export(
+    weights: WeightsFile,
+    out: Annotated[Path, typer.Option(help="The file to write: .onnx, or .pt2 for a torch.export program.")],
+) -> None:
+    """Write weights as ONNX, and check the file against PyTorch."""
+    from fastuav.engine.detector import Detector
+
+    Detector(weights).export(out)
+
+
+@app.command()
+@_with_options(ExplainConfig)
+def explain(
+    weights: WeightsFile, image: Annotated[Path, typer.Argument(metavar="IMAGE")], out: Out = None, **options: Any
+) -> None:
+    """Draw class heat maps, ASFF's weights and DySample's sampling points over an image."""
+    from fastuav.engine.detector import Detector
+
+    Detector(weights).explain(image, out=out, **options)
+
+
+@app.command()
+@_with_options(AblateConfig)
+def ablate(
+    paper: Annotated[Literal["ada-yolo", "msconv-yolo"], typer.Argument(help="Whose ablation to repeat.")],
+    data: Data,
+    out: Annotated[Path | None, typer.Option(help="The folder to write to, or to go on in.")] = None,
+    **options: Any,
+) -> None:
+    """Train and score every row of a paper's ablation. Run it again to finish one that was stopped."""
+    config = AblateConfig.from_options(options)
+    from fastuav.engine.ablate import ablate
+
+    ablate(paper, data, config, out)
 
 
 @app.command("inspect")

@@ -21,7 +21,7 @@ from fastuav.data.cache import ImageCache, host_budget
 from fastuav.data.dataset import Sample
 from fastuav.data.feeds import Feed, Order, PaintedFeed, ResidentFeed, StreamedFeed
 from fastuav.data.images import scaled_size
-from fastuav.data.plan import Labels, Plan, sample_plan
+from fastuav.data.plan import Labels, Plan, sample_plan, views_an_epoch
 from fastuav.data.upload import Uploader
 from fastuav.errors import InputError
 from fastuav.ops.dispatch import kernels_run_on, use_backend
@@ -55,6 +55,9 @@ class Batch(NamedTuple):
 class TrainLoader:
     """The batches of one process. What a batch shows depends on the seed, the epoch, its place and the rank alone.
 
+    Images are resized to `long_side`, or with None keep their size. Those that are then larger than the output's
+    `imgsz` are shown in crops.
+
     The back end in force when the loader is made decides whether the kernel or OpenCV renders. The kernel's images stay
     on the device if they fit in `device_budget` bytes, by default a quarter of its free memory. Otherwise they stay in
     host memory, and what does not fit there in temporary files under `scratch`.
@@ -65,7 +68,7 @@ class TrainLoader:
         samples: Sequence[Sample],
         *,
         imgsz: int,
-        long_side: int | None = 0,
+        long_side: int | None,
         batch: int,
         augmentation: Augmentation,
         device: torch.device | str,
@@ -84,11 +87,15 @@ class TrainLoader:
         device = torch.device(device)
         self._imgsz, self._batch, self._augmentation = imgsz, batch, augmentation
         self._seed, self._rank, self._world_size = seed, rank, world_size
-        self._sizes = np.array([scaled_size(sample.width, sample.height, imgsz) for sample in samples], np.int64)
+        self._sizes = resized(samples, long_side)
+        views = views_an_epoch(self._sizes, imgsz)
+        self._views = np.arange(len(samples)).repeat(views)
         self._labels = Labels(samples, self._sizes)
         # A mosaic shows the objects of about two images. Leave room for three, and for the most crowded image too.
         counts = self._labels.counts
-        self._capacity = _power_of_two(batch * counts.mean() * (1 + 2 * augmentation.mosaic) + counts.max() + 32)
+        self._capacity = _power_of_two(
+            batch * counts.sum() / views.sum() * (1 + 2 * augmentation.mosaic) + (counts / views).max() + 32
+        )
         if world_size > 1:  # NCCL needs all ranks to capture their graphs together, so no table may grow alone
             self._capacity = _power_of_two(batch * (4 if augmentation.mosaic else 1) * counts.max())
 
@@ -104,7 +111,7 @@ class TrainLoader:
             self._feed = ResidentFeed(samples, self._sizes, device)
         else:
             self._cache = ImageCache(samples, self._sizes, memory_budget, scratch)
-            batch_bytes = batch * (4 if augmentation.mosaic else 1) * int(image_bytes.max())
+            batch_bytes = batch * min((4 if augmentation.mosaic else 1) * int(image_bytes.max()), 3 * (2 * imgsz) ** 2)
             self._feed = StreamedFeed(self._cache, batch_bytes, device) if use_kernel else PaintedFeed(self._cache)
         self.cache_place = self._feed.place
         """Where decoded images are kept, such as "on the GPU"."""
@@ -124,7 +131,7 @@ class TrainLoader:
 
     def __len__(self) -> int:
         """Batches an epoch, the same on every rank."""
-        return math.ceil(len(self._sizes) / (self._batch * self._world_size))
+        return math.ceil(len(self._views) / (self._batch * self._world_size))
 
     def epoch(self, index: int, mosaic: bool) -> Iterator[Batch]:
         """The batches of epoch `index`. Render each, or queue its rendering, before taking the next."""
@@ -154,11 +161,16 @@ class TrainLoader:
         return np.random.default_rng(np.random.SeedSequence(self._seed % 2**64, spawn_key=key))
 
     def _plans(self, epoch: int, augmentation: Augmentation) -> Iterator[Plan]:
-        shuffled = self._generator(epoch).permutation(len(self._sizes))
+        shuffled = self._generator(epoch).permutation(self._views)
         steps = np.resize(shuffled, (len(self), self._world_size, self._batch))  # starts over to fill the last step
         for step, first_ids in enumerate(steps[:, self._rank]):
             yield sample_plan(
-                augmentation, first_ids, self._sizes, self._imgsz, self._generator(epoch, step, self._rank)
+                augmentation,
+                first_ids,
+                self._views,
+                self._labels,
+                self._imgsz,
+                self._generator(epoch, step, self._rank),
             )
 
     def _deliver(self, order: Order) -> Batch:
@@ -176,6 +188,12 @@ class TrainLoader:
         buffer, tiles, warps, *labels = self._uploader.send([order.buffer, *map(torch.from_numpy, arrays)])
         self._feed.receive(order, buffer)
         return Batch(tiles, warps, buffer if self._feed.pool is None else buffer.new_empty(0), *labels)
+
+
+def resized(samples: Sequence[Sample], long_side: int | None) -> NDArray[np.int64]:
+    """(N, 2) the width and height that each image is trained at."""
+    sizes = [(sample.width, sample.height) for sample in samples]
+    return np.array([scaled_size(*size, long_side or max(size)) for size in sizes], np.int64)
 
 
 def _power_of_two(least: float) -> int:

@@ -1,7 +1,8 @@
 """Samples the augmentation of a batch, and moves its labels to match. `fastuav.ops.mosaic` moves the pixels.
 
 Four images meet at a random point of a canvas twice the output's size, or one lies letterboxed on it. The canvas is
-scaled about its centre, shifted, flipped and recoloured. Coordinates are continuous: pixel i spans i to i + 1.
+scaled about its centre, shifted, flipped and recoloured. An image larger than the output slides behind its part of the
+canvas, which then shows a crop of it. Coordinates are continuous: pixel i spans i to i + 1.
 """
 
 from collections.abc import Sequence
@@ -19,6 +20,9 @@ from fastuav.ops.targets import IGNORED
 SHORTEST_SIDE = 2.0
 LONGEST_ASPECT = 100.0
 LEAST_AREA_LEFT = 0.1
+
+AIMED_CROPS = 2 / 3
+"""The share of crops that are laid over an object. The rest fall anywhere, so that empty ground is learned too."""
 
 # Which tiles lie left of, and above, the point where the four meet.
 _BEFORE_JUNCTION = np.array([[1, 1], [0, 1], [1, 0], [0, 0]])
@@ -60,16 +64,22 @@ class Plan:
         return np.concatenate([1 / self.zooms, starts, self.colours], axis=1, dtype=np.float32)
 
 
+def views_an_epoch(sizes: NDArray[np.int64], size: int) -> NDArray[np.int64]:
+    """How many outputs of `size` each image (N, 2) starts in an epoch: as many as have its area, and at least one."""
+    return np.rint(sizes.prod(axis=1) / size**2).astype(np.int64).clip(min=1)
+
+
 def sample_plan(
     augmentation: Augmentation,
     first_ids: NDArray[np.int64],
-    sizes: NDArray[np.int64],
+    partners: NDArray[np.int64],
+    labels: "Labels",
     size: int,
     rng: np.random.Generator,
 ) -> Plan:
-    """Plan one output for each of `first_ids` (B,). `sizes` (N, 2) has each image's width and height, up to `size`."""
+    """Plan one output for each of `first_ids` (B,). A mosaic's other three images are drawn from `partners`."""
     count = len(first_ids)
-    sample_ids = np.column_stack([first_ids, rng.integers(len(sizes), size=(count, 3))])
+    sample_ids = np.column_stack([first_ids, partners[rng.integers(len(partners), size=(count, 3))]])
     joined = rng.random((count, 1)) < augmentation.mosaic
     junctions = rng.integers(size // 2, size + size // 2, size=(count, 1, 2), endpoint=True)
     scales = 1 + augmentation.scale * rng.uniform(-1, 1, (count, 1))
@@ -81,19 +91,29 @@ def sample_plan(
         augmentation.value,
     )
 
-    extents = sizes[sample_ids]
+    extents = labels.sizes[sample_ids]
     extents[:, 1:] *= joined[..., None]
+    cropped = (extents > size).any(axis=2, keepdims=True)
+    margins = (cropped[:, 0] & ~joined) * (size // 2)  # room on the canvas for a lone crop to be zoomed out
     # A lone image lies on the network's grid as it will in prediction, where its canvas is the smallest that holds it.
     boxed = padded(extents).clip(max=size)
     letterboxed = (size - boxed) // (2 * MAX_STRIDE) * MAX_STRIDE + (boxed - extents) // 2
-    origins = np.where(joined[..., None], junctions - extents * _BEFORE_JUNCTION, letterboxed)
+    origins = np.where(joined[..., None], junctions - extents * _BEFORE_JUNCTION, letterboxed + margins[:, None])
     zooms = np.where(flipped, -scales, scales)
-    shifts = size / 2 + offsets - zooms * np.where(joined, size, size / 2)
+    shifts = size / 2 + offsets - zooms * np.where(joined, size, size / 2 + margins)
 
     # What the output sees of the canvas, and one pixel more for the interpolation.
     middles, reach = (size / 2 - shifts) / zooms, size / 2 / scales + 1
-    low = np.maximum(origins, np.floor(middles - reach).clip(min=0).astype(np.int64)[:, None])
-    high = np.minimum(origins + extents, np.ceil(middles + reach).clip(max=2 * size).astype(np.int64)[:, None])
+    low = np.floor(middles - reach).clip(min=0).astype(np.int64)[:, None]
+    high = np.ceil(middles + reach).clip(max=2 * size).astype(np.int64)[:, None]
+    # Each tile of a mosaic keeps to its own side of the junction.
+    low = np.where(joined[..., None] & (_BEFORE_JUNCTION == 0), np.maximum(low, junctions), low)
+    high = np.where(joined[..., None] & (_BEFORE_JUNCTION == 1), np.minimum(high, junctions), high)
+    if cropped.any():
+        slid = np.rint(low + (high - low) * rng.random(low.shape) - labels.points_of_interest(sample_ids, rng))
+        covering = slid.astype(np.int64).clip(high - extents, low)
+        origins = np.where(cropped & (extents >= high - low), covering, origins)
+    low, high = np.maximum(origins, low), np.minimum(origins + extents, high)
     shown_xyxy = np.concatenate([low, high], axis=2) * (low < high).all(axis=2, keepdims=True)
     return Plan(
         size=size,
@@ -111,6 +131,8 @@ class Labels:
 
     def __init__(self, samples: Sequence[Sample], sizes: NDArray[np.int64]) -> None:
         """`sizes` (N, 2) has the width and height that each image is resized to."""
+        self.sizes = sizes
+        self._objects = np.array([len(sample.boxes_xyxy) for sample in samples])
         self.counts = np.array([len(sample.boxes_xyxy) + len(sample.ignored_xyxy) for sample in samples])
         """(N,) the rows of each image."""
         self._starts = self.counts.cumsum() - self.counts
@@ -122,6 +144,14 @@ class Labels:
         corners = (boxes.reshape(-1, 2, 2) * factors[:, None]).clip(0, sizes.repeat(self.counts, axis=0)[:, None])
         # (corner, axis, row): NumPy is several times faster with the long axis last.
         self._corners = np.ascontiguousarray(corners.transpose(1, 2, 0))
+
+    def points_of_interest(self, sample_ids: NDArray[np.int64], rng: np.random.Generator) -> NDArray[np.float64]:
+        """A point (..., 2) in each of these images for a crop to show: an object's centre, or any other."""
+        points = self.sizes[sample_ids] * rng.random((*sample_ids.shape, 2))
+        aimed = (rng.random(sample_ids.shape) < AIMED_CROPS) & (self._objects[sample_ids] > 0)
+        rows = self._starts[sample_ids[aimed]] + rng.integers(self._objects[sample_ids[aimed]])
+        points[aimed] = self._corners[:, :, rows].mean(axis=0).T
+        return points
 
     def transform(self, plan: Plan) -> tuple[NDArray[np.float64], NDArray[np.int64], NDArray[np.int64]]:
         """The boxes (M, 4) that the plan's outputs show, in their pixels, with class ids (M,) and image ids (M,)."""

@@ -22,6 +22,14 @@ RECIPE_NOMINAL_BATCH = 64
 ENOUGH_UPDATES = 5000
 
 
+def _check_side(name: str, side: int | None) -> None:
+    if side and side % MAX_STRIDE:
+        below = side // MAX_STRIDE * MAX_STRIDE
+        raise InputError(
+            f"{name} must be a multiple of {MAX_STRIDE}; got {side}, so try {below} or {below + MAX_STRIDE}"
+        )
+
+
 @dataclass(frozen=True, kw_only=True)
 class _NetworkConfig(Settings):
     imgsz: int | None = setting(
@@ -35,11 +43,7 @@ class _NetworkConfig(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.imgsz and self.imgsz % MAX_STRIDE:
-            below = self.imgsz // MAX_STRIDE * MAX_STRIDE
-            raise InputError(
-                f"imgsz must be a multiple of {MAX_STRIDE}; got {self.imgsz}, so try {below} or {below + MAX_STRIDE}"
-            )
+        _check_side("imgsz", self.imgsz)
 
     @property
     def long_side(self) -> int | None:
@@ -57,7 +61,7 @@ class _RunConfig(Settings):
     epochs: int | None = setting(None, "Passes over the training images. Default: the recipe's.", 1)
     batch: int | None = setting(None, "Images a step, over all processes. Default: the recipe's, if it fits.", 1)
     crop: int | None = setting(
-        None, "Train on windows of this side around objects, to save time and memory. Default: --imgsz.", 2 * MAX_STRIDE
+        None, "Train on crops of this side, which need less memory than --imgsz does.", 2 * MAX_STRIDE, MAX_IMGSZ
     )
     box_loss: str | None = setting(None, "iou, ciou, eiou, siou, wiou1, wiou2 or wiou3. Default: the recipe's.")
     seed: int = setting(0, "Decides the starting weights, the order of images and the augmentation.", 0, 2**63 - 1)
@@ -66,6 +70,7 @@ class _RunConfig(Settings):
     patience: int = setting(100, "Stop after this many epochs without a better AP; 0 never stops.", 0)
     augment: bool = setting(True, "--no-augment turns every augmentation off.")
     close_mosaic: int | None = setting(None, "Last epochs without mosaic. Default: 10, or a third of a short run.", 0)
+    plots: bool = setting(True, "Draw the run's curves and sample predictions when it ends.")
     cuda_graph: bool = setting(True, "Replay the step as one CUDA graph.")
 
 
@@ -105,6 +110,7 @@ class TrainConfig(Augmentation, _OptimiserConfig, _NetworkConfig, _RunConfig):
         chosen = {name: getattr(self, name) or value for name, value in RECIPES[recipe].items() if name != "batch"}
         if chosen["box_loss"] not in BOX_LOSSES:
             raise InputError(f"box_loss must be one of {', '.join(BOX_LOSSES)}; got {self.box_loss!r}")
+        _check_side("crop", self.crop)
         if self.close_mosaic is None:
             chosen["close_mosaic"] = min(10, chosen["epochs"] // 3)
         if not self.augment:
@@ -141,6 +147,11 @@ class TrainConfig(Augmentation, _OptimiserConfig, _NetworkConfig, _RunConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
+class AblateConfig(TrainConfig):
+    seeds: int = setting(1, "How many seeds each row is trained with, counted from --seed.", 1, 100)
+
+
+@dataclass(frozen=True, kw_only=True)
 class DetectConfig(_NetworkConfig):
     iou: float = setting(0.7, "Of two boxes of one class that overlap by more than this, the weaker goes.", 0, 1)
     batch: int | None = setting(None, "Images or tiles at once. Default: 16 on a card, 1 on a CPU.", 1)
@@ -173,3 +184,10 @@ class PredictConfig(DetectConfig):
         None, "What to write. Default: image, which for a video is an MP4 and a CSV table."
     )
     data: str | None = setting(None, "Write the image and category ids that this data set's labels have.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExplainConfig(DetectConfig):
+    conf: float = setting(0.25, "Scores up to this are dropped.", 0, 1)
+    against: str | None = setting(None, "Other weights, whose detections are shown beside these.")
+    region: str | None = setting(None, "Where to zoom in: left,top,right,bottom in pixels. Default: on objects.")

@@ -1,18 +1,20 @@
 """One object that trains, scores and predicts."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
+
 from fastuav.detections import Detections
-from fastuav.engine.config import PredictConfig, TrainConfig, ValConfig
+from fastuav.engine.config import ExplainConfig, PredictConfig, TrainConfig, ValConfig
 from fastuav.engine.devices import pick_device
 from fastuav.engine.frames import Source
 from fastuav.engine.info import describe_model
 from fastuav.engine.predict import predict
 from fastuav.engine.predictor import Predictor
-from fastuav.engine.run import Run
+from fastuav.engine.run import Callback, Run
 from fastuav.engine.train import resume, train
 from fastuav.engine.val import ValScores, validate
 from fastuav.engine.weights import Weights
@@ -62,22 +64,34 @@ class Detector:
     def classes(self) -> tuple[str, ...]:
         return self._trained.classes
 
-    def train(self, data: str | Path, *, out: str | Path | None = None, **options: Any) -> Run:
-        """Train in a new run folder, from this detector's weights if it has any. It then holds the run's best."""
+    def train(
+        self, data: str | Path, *, out: str | Path | None = None, callbacks: Sequence[Callback] = (), **options: Any
+    ) -> Run:
+        """Train in a new run folder, from this detector's weights if it has any. It then holds the run's best.
+
+        Each of `callbacks` is called after every epoch, with the run and that epoch's row of metrics.csv.
+        """
         config = TrainConfig.from_options(options)
         config = replace(config, model=config.model or self.name)
         if config.weights or self._file is None:
-            run = train(data, config, out)
+            run = train(data, config, out, None, callbacks)
         else:
-            run = train(data, replace(config, weights=str(self._file)), out, self._weights)
+            run = train(data, replace(config, weights=str(self._file)), out, self._weights, callbacks)
         if run.best.exists():  # on a cluster, only the first machine has the run
             self._load(run.best)
         return run
 
     @classmethod
-    def resume(cls, folder: str | Path, *, data: str | Path | None = None, device: str | None = None) -> Self:
+    def resume(
+        cls,
+        folder: str | Path,
+        *,
+        data: str | Path | None = None,
+        device: str | None = None,
+        callbacks: Sequence[Callback] = (),
+    ) -> Self:
         """Finish a run that was stopped, and return its best detector."""
-        return cls(resume(folder, data, device).best)
+        return cls(resume(folder, data, device, callbacks).best)
 
     def val(self, data: str | Path, **options: Any) -> ValScores:
         """Score the weights on a labelled split."""
@@ -103,6 +117,21 @@ class Detector:
         if self._predictor is None or self._predictor[0] != setup:
             self._predictor = setup, Predictor(self._trained, *setup)
         return predict(self._trained, self._predictor[1], source, config, out)
+
+    def export(self, out: str | Path) -> Path:
+        """Write the network as ONNX, or for a name that ends in .pt2 as a `torch.export` program, and check it."""
+        from fastuav.engine.export import export
+
+        return export(self._trained, out)
+
+    def explain(self, image: str | Path | np.ndarray, *, out: str | Path | None = None, **options: Any) -> list[Path]:
+        """Draw what the network does with one image, and return the pictures' files."""
+        from fastuav.engine.explain import explain
+
+        config = ExplainConfig.from_options(options)
+        against = Detector(config.against)._trained if config.against else None
+        source = image if isinstance(image, np.ndarray) else Path(image).expanduser()
+        return explain(self._trained, source, config, out, against, (str(self._file), str(config.against)))
 
     def info(self, classes: int | None = None) -> dict[str, Any]:
         """The network's size and cost. For a model name, `classes` is how many it would have; 10 by default."""

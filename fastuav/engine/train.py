@@ -1,5 +1,6 @@
 """Starting and resuming runs: settles the data, the model, the settings and the folder, then hands over to the loop."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,28 +9,40 @@ import torch
 from fastuav.console import notice
 from fastuav.data.dataset import Dataset
 from fastuav.data.load import load_dataset, training_splits
+from fastuav.data.loader import resized
+from fastuav.data.plan import views_an_epoch
 from fastuav.engine.config import TrainConfig
 from fastuav.engine.devices import pick_device, pick_dtype, working_on
 from fastuav.engine.doctor import check_kernels_once
 from fastuav.engine.loop import Loop
 from fastuav.engine.memory import bytes_of_state, bytes_per_image, free_memory
-from fastuav.engine.run import Run
+from fastuav.engine.run import Callback, Run
 from fastuav.engine.team import join_team
 from fastuav.engine.weights import Weights
 from fastuav.errors import InputError
 from fastuav.models.yolo import YOLO, create_model
 
 
-def train(data: str | Path, config: TrainConfig, out: str | Path | None = None, start: Weights | None = None) -> Run:
+def train(
+    data: str | Path,
+    config: TrainConfig,
+    out: str | Path | None = None,
+    start: Weights | None = None,
+    callbacks: Sequence[Callback] = (),
+) -> Run:
     """Train in a new run. `start` stands in for the file that `config.weights` names."""
     if config.weights:
         start = start or Weights.load(config.weights)
         config = replace(config, weights=str(Path(config.weights).expanduser().absolute()))
     config = config.with_recipe(start.model.architecture.name if start else "ada-yolo", start.imgsz if start else 640)
-    return _train(data, config, start, out, resumed=None)
+    if config.tile is None:
+        config = replace(config, tile=bool(start and start.tile))
+    return _train(data, config, start, out, None, callbacks)
 
 
-def resume(folder: str | Path, data: str | Path | None = None, device: str | None = None) -> Run:
+def resume(
+    folder: str | Path, data: str | Path | None = None, device: str | None = None, callbacks: Sequence[Callback] = ()
+) -> Run:
     """Go on from the run's last finished epoch. `data` and `device` replace the recorded ones."""
     run = Run(Path(folder).parent if Path(folder).is_file() else folder)
     recorded_data, config = run.read_config()
@@ -37,13 +50,19 @@ def resume(folder: str | Path, data: str | Path | None = None, device: str | Non
     if data is None and not Path(recorded_data).exists():
         raise InputError(f"the run's data set is no longer at {recorded_data}; say where it is with --data")
     start = Weights.load(config.weights) if config.weights and run.load_checkpoint() is None else None
-    return _train(data or recorded_data, config, start, None, resumed=run)
+    return _train(data or recorded_data, config, start, None, run, callbacks)
 
 
 def _train(
-    data: str | Path, config: TrainConfig, start: Weights | None, out: str | Path | None, resumed: Run | None
+    data: str | Path,
+    config: TrainConfig,
+    start: Weights | None,
+    out: str | Path | None,
+    resumed: Run | None,
+    callbacks: Sequence[Callback],
 ) -> Run:
-    assert config.imgsz
+    side = config.crop or config.imgsz
+    assert side
     device = pick_device(config.device)
     dtype = pick_dtype(config.precision, device, training=True)
     with working_on(device), join_team(device) as team:
@@ -54,9 +73,10 @@ def _train(
         model = _initial_model(config, dataset, start)
         check_kernels_once(device, dtype)
 
-        per_image = bytes_per_image(model, config.imgsz, dtype)
+        per_image = bytes_per_image(model, side, dtype)
         free = free_memory(device, team.size) - bytes_of_state(model)
-        sizes = {"images": len(train_samples), "processes": team.size}
+        views = int(views_an_epoch(resized(train_samples, config.long_side), side).sum())
+        sizes = {"images": views, "processes": team.size}
         wanted, config = (
             config.fitted(**sizes, room=2**31),
             config.fitted(**sizes, room=min(team.gather(free // per_image))),
@@ -71,10 +91,10 @@ def _train(
         run = resumed or team.from_leader(lambda: Run.create(out, dataset.path, config))
         spare = max(free - per_image * config.batch // team.size, 0)
         try:
-            Loop(run, config, dataset, team, device, dtype).train(model, train_samples, val_samples, spare)
+            Loop(run, config, dataset, team, device, dtype).train(model, train_samples, val_samples, spare, callbacks)
         except torch.OutOfMemoryError as error:
             raise InputError(
-                f"a batch of {config.batch} at {config.imgsz} px does not fit on {device}; "
+                f"a batch of {config.batch} at {side} px does not fit on {device}; "
                 f"lower `batch` in {run.folder / 'config.yaml'}, then: {run.resume_command}"
             ) from error
         except KeyboardInterrupt:

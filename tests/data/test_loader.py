@@ -50,6 +50,7 @@ def make(tmp_path, monkeypatch):
 
     def make(samples, backend="auto", **options):
         defaults = {"imgsz": 16, "batch": 2, "augmentation": Augmentation(), "device": "cpu", "seed": 0}
+        defaults["long_side"] = options.get("imgsz", 16)
         with use_backend(backend):
             made.append(TrainLoader(samples, scratch=tmp_path / "scratch", **defaults | options))
         return made[-1]

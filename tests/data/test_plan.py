@@ -8,7 +8,7 @@ import pytest
 
 from fastuav.data.augmentation import Augmentation
 from fastuav.data.dataset import ANY_CLASS, Sample
-from fastuav.data.plan import Labels, Plan, sample_plan
+from fastuav.data.plan import AIMED_CROPS, Labels, Plan, sample_plan, views_an_epoch
 from fastuav.errors import InputError
 from fastuav.ops.targets import IGNORED
 
@@ -26,6 +26,11 @@ def sample(boxes, ignored=(), width=100, height=100):
         ignored_xyxy=np.array(ignored, float).reshape(-1, 4),
         ignored_class_ids=np.resize([2, ANY_CLASS], len(ignored)),
     )
+
+
+def plan_for(augmentation, first_ids, sizes, size, rng):
+    labels = Labels([sample([], width=width, height=height) for width, height in sizes], sizes)
+    return sample_plan(augmentation, first_ids, np.arange(len(sizes)), labels, size, rng)
 
 
 def moved(sample, zoom, shift):
@@ -68,7 +73,7 @@ def test_objects_too_small_thin_or_cut_are_dropped():
 def test_needles_are_dropped():
     augmentation = Augmentation(**NONE | {"scale": 0.01})
     sizes = np.array([[640, 640]])
-    plan = sample_plan(augmentation, np.zeros(1, int), sizes, 640, np.random.default_rng(0))
+    plan = plan_for(augmentation, np.zeros(1, int), sizes, 640, np.random.default_rng(0))
     needles = sample([[10, 10, 330, 13], [10, 10, 290, 13]], width=640, height=640)
     assert Labels([needles], sizes).transform(plan)[1].tolist() == [1]
 
@@ -88,7 +93,7 @@ def test_ignored_and_crowd_regions_follow_and_stay_while_any_of_them_shows():
 
 def test_plans_span_the_stated_ranges():
     augmentation = Augmentation(mosaic=0.7, flip=0.4, flip_vertical=0.1)
-    plan = sample_plan(augmentation, np.zeros(4000, int), np.array([[640, 360]] * 9), 640, np.random.default_rng(0))
+    plan = plan_for(augmentation, np.zeros(4000, int), np.array([[640, 360]] * 9), 640, np.random.default_rng(0))
     joined = (plan.origins[:, 3] - plan.origins[:, 0] == (640, 360)).all(axis=1)
     centres = plan.zooms * np.where(joined, 640, 320)[:, None] + plan.shifts
     assert joined.mean() == pytest.approx(0.7, abs=0.03)
@@ -112,7 +117,7 @@ def test_a_tile_is_cropped_to_no_less_than_the_warp_reads(size):
     rng = np.random.default_rng(size)
     sizes = rng.integers(1, size, (20, 2), endpoint=True)
     augmentation = Augmentation(scale=0.9, translate=0.6, flip_vertical=0.5)
-    plan = sample_plan(augmentation, rng.integers(20, size=500), sizes, size, rng)
+    plan = plan_for(augmentation, rng.integers(20, size=500), sizes, size, rng)
     ends = plan.warps[:, 2:4, None] + plan.warps[:, :2, None] * [0, size - 1]
     low = np.maximum(np.floor(ends.min(axis=2)).clip(0)[:, None], plan.origins)
     high = np.minimum(np.floor(ends.max(axis=2) + 2).clip(0, 2 * size)[:, None], plan.origins + sizes[plan.sample_ids])
@@ -124,9 +129,37 @@ def test_a_tile_is_cropped_to_no_less_than_the_warp_reads(size):
     assert (plan.crops_xyxy[..., 2:] <= sizes[plan.sample_ids]).all()
 
 
+def test_crops_of_large_images_fill_the_output_once_and_stay_inside_them():
+    rng = np.random.default_rng(0)
+    sizes = rng.integers(130, 900, (20, 2))
+    plan = plan_for(Augmentation(mosaic=0.5, scale=0.3), rng.integers(20, size=300), sizes, 64, rng)
+    assert (plan.crops_xyxy >= 0).all()
+    assert (plan.crops_xyxy[..., 2:] <= sizes[plan.sample_ids]).all()
+    points = (rng.uniform(0, 64, (50, 1, 2)) - plan.shifts) / plan.zooms
+    inside = (plan.shown_xyxy[..., :2] <= points[:, :, None]) & (points[:, :, None] < plan.shown_xyxy[..., 2:])
+    assert (inside.all(axis=3).sum(axis=2) == 1).all()
+
+
+def test_crops_find_a_lone_object_at_its_own_size_and_see_empty_ground_too():
+    sizes = np.array([[4000, 3000]])
+    labels = Labels([sample([[3000, 500, 3004, 506]], width=4000, height=3000)], sizes)
+    ids = np.zeros(2000, int)
+    plan = sample_plan(Augmentation(**NONE), ids, ids, labels, 128, np.random.default_rng(0))
+    boxes = labels.transform(plan)[0]
+    assert len(boxes) / len(ids) == pytest.approx(AIMED_CROPS, abs=0.03)
+    assert np.median(boxes[:, 2:] - boxes[:, :2], axis=0).tolist() == [4, 6]
+    assert np.quantile(boxes[:, 0] + 2, [0.25, 0.75]) == pytest.approx([32, 96], abs=5)
+    assert plan.crops_xyxy[:, 0].min(axis=0)[:2].tolist() == [0, 0]
+    assert plan.crops_xyxy[:, 0].max(axis=0)[2:].tolist() == [4000, 3000]
+
+
+def test_an_epoch_shows_about_each_images_area():
+    assert views_an_epoch(np.array([[640, 360], [640, 640], [1920, 1080], [9, 9]]), 640).tolist() == [1, 1, 5, 1]
+
+
 def test_the_pixels_warp_is_the_inverse_of_the_labels():
     augmentation = Augmentation(mosaic=0.5, flip_vertical=0.5)
-    plan = sample_plan(augmentation, np.zeros(50, int), np.array([[640, 360]]), 640, np.random.default_rng(0))
+    plan = plan_for(augmentation, np.zeros(50, int), np.array([[640, 360]]), 640, np.random.default_rng(0))
     for pixel in (0, 639):
         on_canvas = plan.warps[:, 2:4] + plan.warps[:, :2] * pixel + 0.5
         assert plan.zooms * on_canvas + plan.shifts == pytest.approx(pixel + 0.5, abs=1e-3)
@@ -152,7 +185,7 @@ def test_objects_are_as_many_and_as_large_as_in_ultralytics(tmp_path):
     theirs = [oracle[index % 8]["bboxes"][:, 2:].numpy() * 96 for index in range(1000)]
 
     sizes = np.array([[96, 54]] * 8)
-    plan = sample_plan(Augmentation(), np.arange(4000) % 8, sizes, 96, rng)
+    plan = plan_for(Augmentation(), np.arange(4000) % 8, sizes, 96, rng)
     boxes, _, image_ids = Labels(samples, sizes).transform(plan)
     # A thousand draws put each of these quantiles within about 2% of its true value.
     for ours, expected in [

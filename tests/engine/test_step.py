@@ -98,7 +98,9 @@ def test_replay_runs_each_call_once_and_captures_each_shape_once(monkeypatch):
 def test_no_autograd_graph_outlives_a_step(scenes, tmp_path):
     config = TrainConfig(batch=2).with_recipe("yolov8n", 64).fitted(images=6, processes=1, room=2)
     samples, cpu = load_dataset(scenes).split("train"), torch.device("cpu")
-    with TrainLoader(samples, imgsz=64, batch=2, augmentation=config, device=cpu, seed=0, scratch=tmp_path) as loader:
+    with TrainLoader(
+        samples, imgsz=64, long_side=64, batch=2, augmentation=config, device=cpu, seed=0, scratch=tmp_path
+    ) as loader:
         step = Step(fastuav.create_model("yolov8n", 3), config, loader.render, cpu, torch.float32, Team())
         step(torch.tensor(Schedule(config, 3).epoch(0)[0]), *next(loader.epoch(0, True)))
     assert step.totals[3] == 1

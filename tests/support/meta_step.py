@@ -39,7 +39,14 @@ def record_steps(name, dataset, imgsz, batch, device):
         mock.patch("fastuav.ops.dispatch.triton_obstacle", return_value=None),
         mock.patch.object(triton.JITFunction, "run", record),
         TrainLoader(
-            samples, imgsz=imgsz, batch=batch, augmentation=config, device=device, seed=0, scratch=Path(scratch)
+            samples,
+            imgsz=imgsz,
+            long_side=imgsz,
+            batch=batch,
+            augmentation=config,
+            device=device,
+            seed=0,
+            scratch=Path(scratch),
         ) as loader,
     ):
         step = Step(

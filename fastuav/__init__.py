@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from fastuav.engine.detector import Detector as Detector
     from fastuav.engine.score import score_predictions as score_predictions
     from fastuav.errors import InputError as InputError
+    from fastuav.interop.patch import patch as patch
     from fastuav.models.yolo import create_model as create_model
     from fastuav.nn.asff import ASFF as ASFF
     from fastuav.nn.box_loss import BoxLoss as BoxLoss
@@ -35,6 +36,7 @@ _HOMES = {
     "MSConv": "nn.msconv",
     "Targets": "ops.targets",
     "create_model": "models.yolo",
+    "patch": "interop.patch",
     "score_predictions": "engine.score",
     "use_backend": "ops.dispatch",
 }

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from fastuav.console import notice
-from fastuav.data.dataset import Dataset
+from fastuav.data.dataset import Dataset, Sample
 from fastuav.data.load import load_dataset, training_splits
 from fastuav.data.loader import resized
 from fastuav.data.plan import views_an_epoch
@@ -17,7 +17,7 @@ from fastuav.engine.doctor import check_kernels_once
 from fastuav.engine.loop import Loop
 from fastuav.engine.memory import bytes_of_state, bytes_per_image, free_memory
 from fastuav.engine.run import Callback, Run
-from fastuav.engine.team import join_team
+from fastuav.engine.team import Team, join_team
 from fastuav.engine.weights import Weights
 from fastuav.errors import InputError
 from fastuav.models.yolo import YOLO, create_model
@@ -61,8 +61,6 @@ def _train(
     resumed: Run | None,
     callbacks: Sequence[Callback],
 ) -> Run:
-    side = config.crop or config.imgsz
-    assert side
     device = pick_device(config.device)
     dtype = pick_dtype(config.precision, device, training=True)
     with working_on(device), join_team(device) as team:
@@ -72,35 +70,42 @@ def _train(
         train_samples, val_samples = training_splits(dataset, config.val)
         model = _initial_model(config, dataset, start)
         check_kernels_once(device, dtype)
-
-        per_image = bytes_per_image(model, side, dtype)
-        free = free_memory(device, team.size) - bytes_of_state(model)
-        views = int(views_an_epoch(resized(train_samples, config.long_side), side).sum())
-        sizes = {"images": views, "processes": team.size}
-        wanted, config = (
-            config.fitted(**sizes, room=2**31),
-            config.fitted(**sizes, room=min(team.gather(free // per_image))),
-        )
-        assert config.batch
-        if config.batch != wanted.batch:
-            notice(
-                f"The recipe's batch of {wanted.batch} does not fit in {free / 2**30:.1f} GiB: "
-                f"summing the gradients of batches of {config.batch} instead."
-            )
-
+        config, spare = fit_batch(config, model, train_samples, device, dtype, team)
         run = resumed or team.from_leader(lambda: Run.create(out, dataset.path, config))
-        spare = max(free - per_image * config.batch // team.size, 0)
         try:
             Loop(run, config, dataset, team, device, dtype).train(model, train_samples, val_samples, spare, callbacks)
         except torch.OutOfMemoryError as error:
             raise InputError(
-                f"a batch of {config.batch} at {side} px does not fit on {device}; "
+                f"a batch of {config.batch} {config.view} does not fit on {device}; "
                 f"lower `batch` in {run.folder / 'config.yaml'}, then: {run.resume_command}"
             ) from error
         except KeyboardInterrupt:
             notice(f"Stopped. To go on: {run.resume_command}")
             raise
     return run
+
+
+def fit_batch(
+    config: TrainConfig, model: YOLO, samples: Sequence[Sample], device: torch.device, dtype: torch.dtype, team: Team
+) -> tuple[TrainConfig, int]:
+    """`config` with batch sizes that the device has room for, and the bytes that it then has to spare."""
+    side = config.crop or config.imgsz
+    assert side
+    per_image = bytes_per_image(model, side, dtype)
+    free = free_memory(device, team.size) - bytes_of_state(model)
+    views = int(views_an_epoch(resized(samples, config.long_side), side).sum())
+    sizes = {"images": views, "processes": team.size}
+    wanted, config = (
+        config.fitted(**sizes, room=2**31),
+        config.fitted(**sizes, room=min(team.gather(free // per_image))),
+    )
+    assert config.batch
+    if config.batch != wanted.batch:
+        notice(
+            f"The recipe's batch of {wanted.batch} does not fit in {free / 2**30:.1f} GiB: "
+            f"summing the gradients of batches of {config.batch} instead."
+        )
+    return config, max(free - per_image * config.batch // team.size, 0)
 
 
 def _initial_model(config: TrainConfig, dataset: Dataset, start: Weights | None) -> YOLO:

@@ -90,8 +90,9 @@ def test_no_augmentation_gives_the_exact_letterbox(make, samples, device, feed, 
         assert box == pytest.approx(sample.boxes_xyxy[0] * (factors * 2) + [left, top] * 2, abs=1e-5)
 
 
+@pytest.mark.parametrize("long_side", [32, None], ids=["resized", "cropped"])
 @pytest.mark.parametrize(("feed", "count"), [("opencv", 60), ("resident", 8), ("streamed", 8)])
-def test_boxes_sit_on_their_objects(make, device, tmp_path, feed, count):
+def test_boxes_sit_on_their_objects(make, device, tmp_path, feed, count, long_side):
     """Each channel shows one kind of thing, so a pixel's level there is the share of it that such boxes cover."""
     rng, samples = np.random.default_rng(1), []
     for index in range(count):
@@ -100,11 +101,18 @@ def test_boxes_sit_on_their_objects(make, device, tmp_path, feed, count):
         boxes = np.hstack([corners, corners + rng.integers(8, 14, (3, 2))])
         for channel, (left, top, right, bottom) in enumerate(boxes):
             image[top:bottom, left:right, 2 - channel] = 254
-        ignored = {"ignored_xyxy": 2.0 * boxes[2:], "ignored_class_ids": np.array([ANY_CLASS])}
-        doubled = image.repeat(2, axis=0).repeat(2, axis=1)
-        samples.append(save(tmp_path / f"scene{index}.png", doubled, 2 * boxes[:2], [0, 1], **ignored))
+        if long_side:
+            image, boxes = image.repeat(2, axis=0).repeat(2, axis=1), 2 * boxes
+        else:
+            image, boxes = np.pad(image, [(3, 9), (3, 5), (0, 0)], constant_values=114), boxes + 3
+        ignored = {"ignored_xyxy": 1.0 * boxes[2:], "ignored_class_ids": np.array([ANY_CLASS])}
+        samples.append(save(tmp_path / f"scene{index}.png", image, boxes[:2], [0, 1], **ignored))
     augmentation = Augmentation(mosaic=0.8, hue=0, saturation=0, value=0, flip_vertical=0.5)
-    images, rows = rendered(make(samples, **FEEDS[feed], device=device, imgsz=32, augmentation=augmentation))
+    sizes = {"imgsz": 32, "long_side": long_side}
+    batches = make(samples, **FEEDS[feed], **sizes, device=device, augmentation=augmentation)
+    images, rows = rendered(batches)
+    plans = batches._plans(0, augmentation)
+    junctions = np.vstack([plan.shown_xyxy[:, 0, 2:] * plan.zooms + plan.shifts for plan in plans]).tolist()
     assert set(rows[:, 1].tolist()) == {0, 1, IGNORED}
 
     shares, edges = (images - 114) / 140, torch.arange(33.0)
@@ -112,7 +120,8 @@ def test_boxes_sit_on_their_objects(make, device, tmp_path, feed, count):
     for image, channel, *box in rows.tolist():
         across, down = (edges.clamp(box[axis], box[axis + 2]).diff() for axis in (0, 1))
         covered[int(image), int(channel)] += down[:, None] * across
-        if min(box) > 1 and max(box) < 31:
+        seams = junctions[int(image)] * 2  # across one, another image's object may touch this one
+        if min(box) > 1 and max(box) < 31 and all(abs(edge - seam) > 2 for edge, seam in zip(box, seams, strict=True)):
             near = [(edges[1:] > box[axis] - 1) & (edges[:-1] < box[axis + 2] + 1) for axis in (0, 1)]
             mass = shares[int(image), int(channel)] * near[0] * near[1][:, None]
             centre = torch.stack([mass.sum(axis) @ (edges[1:] - 0.5) for axis in (0, 1)]) / mass.sum()

@@ -13,6 +13,7 @@ from fastuav.nn.nearest import Nearest
 from fastuav.ops.asff import asff_fuse
 from fastuav.ops.asff_weigh import can_weigh_and_fuse, weigh_and_fuse
 from fastuav.ops.convolve import convolve
+from fastuav.ops.fusable import is_plain
 
 
 class ASFF(nn.Module):
@@ -56,9 +57,10 @@ class ASFF(nn.Module):
 
     def blend(self, aligned: Sequence[Tensor]) -> Tensor:
         """Weigh and sum K maps that already have the result's shape."""
-        convs, norms = zip(*((compress.conv, compress.bn) for compress in self.compress), strict=True)
-        if can_weigh_and_fuse(aligned[0], norms):
-            return weigh_and_fuse(aligned, convs, norms, self.logits)
+        if all(is_plain(compress, Conv) for compress in self.compress):
+            convs, norms = zip(*((compress.conv, compress.bn) for compress in self.compress), strict=True)
+            if can_weigh_and_fuse(aligned[0], convs, norms, self.logits):
+                return weigh_and_fuse(aligned, convs, norms, self.logits)
         return asff_fuse(aligned, self._logits(aligned))
 
     def level_weights(self, features: Sequence[Tensor]) -> Tensor:

@@ -3,8 +3,9 @@
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from fastuav.nn.conv import Conv
-from fastuav.ops.convolve import Maps
+from fastuav.nn.conv import Conv, call_on_parts
+from fastuav.ops.convolve import Maps, joined
+from fastuav.ops.fusable import is_plain
 from fastuav.ops.norm_act import norm_act_with_tail
 
 
@@ -18,7 +19,10 @@ class Bottleneck(nn.Module):
         self.residual = residual
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.cv2(self.cv1(x), x if self.residual else None)
+        if self.residual and is_plain(self.cv2, Conv):
+            return self.cv2(self.cv1(x), x)
+        out = self.cv2(self.cv1(x))
+        return out + x if self.residual else out
 
 
 class C2f(nn.Module):
@@ -33,12 +37,16 @@ class C2f(nn.Module):
 
     def forward(self, x: Maps) -> Tensor:
         """Several maps stand for their concatenation along the channels."""
-        both_halves, latest = norm_act_with_tail(*self.cv1.before_norm(x), self.half_channels)
+        if is_plain(self.cv1, Conv):
+            both_halves, latest = norm_act_with_tail(*self.cv1.before_norm(x), self.half_channels)
+        else:
+            both_halves = self.cv1(joined(x))
+            latest = both_halves[:, -self.half_channels :]
         parts = [both_halves]
         for bottleneck in self.m:
             latest = bottleneck(latest)
             parts.append(latest)
-        return self.cv2(parts)
+        return call_on_parts(self.cv2, parts)
 
 
 class SPPF(nn.Module):
@@ -53,4 +61,4 @@ class SPPF(nn.Module):
         parts = [self.cv1(x)]
         for _ in range(3):
             parts.append(F.max_pool2d(parts[-1], 5, stride=1, padding=2))
-        return self.cv2(parts)
+        return call_on_parts(self.cv2, parts)

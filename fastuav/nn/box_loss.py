@@ -6,6 +6,11 @@ from torch import Tensor, nn
 from fastuav.ops.box_loss import FOCUSED_LOSSES, BoxLossName, box_loss, check_box_loss, update_running_mean
 
 
+def _recomputing() -> bool:
+    """Whether activation checkpointing is repeating a call. A second update would change that call's gradient."""
+    return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1
+
+
 class BoxLoss(nn.Module):
     """One of the losses in `fastuav.ops.box_loss.BOX_LOSSES`.
 
@@ -21,12 +26,16 @@ class BoxLoss(nn.Module):
         self.kind = kind
         self.register_buffer("running_mean", torch.ones(()) if kind in FOCUSED_LOSSES else None)
 
+    def reset_parameters(self) -> None:
+        if self.running_mean is not None:
+            self.running_mean.fill_(1)
+
     def forward(self, predicted_xyxy: Tensor, target_xyxy: Tensor) -> Tensor:
         """The loss (...) of each pair of boxes (..., 4)."""
-        if self.training and self.running_mean is not None:
+        if self.training and self.running_mean is not None and not _recomputing():
             predicted = predicted_xyxy.detach()
             # An infinite box has an IoU of 0. Times zero it is NaN, which leaves the mean alone.
-            misses = box_loss(predicted, target_xyxy, "iou") + (predicted * 0).sum(-1)
+            misses = box_loss(predicted, target_xyxy.detach(), "iou") + (predicted * 0).sum(-1)
             update_running_mean(self.running_mean, misses.mean())
         return box_loss(predicted_xyxy, target_xyxy, self.kind, self.running_mean)
 

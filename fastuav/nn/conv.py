@@ -7,8 +7,9 @@ from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_eval
 
 from fastuav.ops.batch_norm import Norm
-from fastuav.ops.convolve import Maps, convolve
+from fastuav.ops.convolve import Maps, can_convolve, convolve, joined
 from fastuav.ops.dispatch import use_triton
+from fastuav.ops.fusable import is_plain
 from fastuav.ops.norm_act import norm_act
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -27,7 +28,8 @@ class ConvNorm(nn.Module):
 
     def before_norm(self, x: Maps) -> tuple[Tensor, Norm]:
         """The convolution's output and the norm still to be applied to it, for an op that fuses that norm."""
-        if self.conv.bias is not None and isinstance(self.bn, nn.Identity) and use_triton(self.conv.weight):
+        folded = is_plain(self.bn, nn.Identity) and can_convolve(self.conv)
+        if folded and self.conv.bias is not None and use_triton(self.conv.weight):
             return convolve(x, self.conv, with_bias=False), self.conv.bias  # cuDNN adds a bias in a pass of its own
         return convolve(x, self.conv), self.bn
 
@@ -43,10 +45,24 @@ class Conv(ConvNorm):
         return norm_act(*self.before_norm(x), residual)
 
 
+def call_on_parts(layer: nn.Module, parts: Maps) -> Tensor:
+    """`layer` of the concatenation of `parts`, which is written only if the layer is not a plain `Conv`."""
+    return layer(parts if is_plain(layer, Conv) else joined(parts))
+
+
+def _can_fold(module: nn.Module) -> bool:
+    return (
+        type(module) in (Conv, ConvNorm)
+        and is_plain(module.conv, nn.Conv2d)
+        and any(is_plain(module.bn, kind) for kind in (nn.BatchNorm2d, nn.SyncBatchNorm))
+        and getattr(module.bn, "running_mean", None) is not None
+    )
+
+
 def fold_batch_norms(model: _Model) -> _Model:
     """A frozen copy of `model` for inference, with each batch norm folded into the convolution before it."""
     folded = copy.deepcopy(model).eval()
     for module in list(folded.modules()):
-        if isinstance(module, ConvNorm) and isinstance(module.bn, nn.BatchNorm2d | nn.SyncBatchNorm):
+        if isinstance(module, ConvNorm) and _can_fold(module):
             module.conv, module.bn = fuse_conv_bn_eval(module.conv, module.bn), nn.Identity()
     return folded.eval().requires_grad_(False)

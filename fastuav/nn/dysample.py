@@ -2,8 +2,10 @@
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
-from fastuav.ops.dysample import Style, dysample, offset_shape, sampling_shifts
+from fastuav.ops.dysample import Style, dysample, offset_shape, sample_shifted, sampling_shifts
+from fastuav.ops.fusable import allow_unfused, is_pointwise
 
 
 class DySample(nn.Module):
@@ -16,6 +18,8 @@ class DySample(nn.Module):
     From Liu, Lu, Fu and Cao, "Learning to Upsample by Learning to Sample", 2023, whose state dicts it loads.
     """
 
+    init_pos: Tensor
+
     def __init__(
         self, in_channels: int, scale: int = 2, style: Style = "lp", groups: int = 4, dyscope: bool = False
     ) -> None:
@@ -24,18 +28,24 @@ class DySample(nn.Module):
         outputs, inputs = offset_shape(in_channels, scale, groups, style)
         self.offset = nn.Conv2d(inputs, outputs, 1)
         self.scope = nn.Conv2d(inputs, outputs, 1, bias=False) if dyscope else None
+        # The op works these positions out for itself. The buffer is here because the authors' state dicts have it.
+        self.register_buffer("init_pos", torch.empty(1, 2 * groups * scale**2, 1, 1))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
         nn.init.normal_(self.offset.weight, std=0.001)
         assert self.offset.bias is not None
         nn.init.zeros_(self.offset.bias)
         if self.scope is not None:
             nn.init.zeros_(self.scope.weight)
-
-        # The op works these positions out for itself. The buffer is here because the authors' state dicts have it.
-        steps = (torch.arange(scale) - (scale - 1) / 2) / scale
+        steps = (torch.arange(self.scale, device=self.init_pos.device) - (self.scale - 1) / 2) / self.scale
         centres = torch.stack(torch.meshgrid(steps, steps, indexing="xy"))
-        self.register_buffer("init_pos", centres.repeat_interleave(groups, 0).view(1, -1, 1, 1))
+        self.init_pos.copy_(centres.repeat_interleave(self.groups, 0).view(1, -1, 1, 1))
 
     def forward(self, x: Tensor) -> Tensor:
+        if not (is_pointwise(self.offset, bias=True) and (self.scope is None or is_pointwise(self.scope, bias=False))):
+            allow_unfused(self, x)
+            return sample_shifted(x, self._ask_children(x), self.scale, self.groups)
         assert self.offset.bias is not None
         scope_weight = None if self.scope is None else self.scope.weight
         return dysample(
@@ -58,6 +68,11 @@ class DySample(nn.Module):
         return sampling_shifts(
             x, self.offset.weight, self.offset.bias, self.scale, self.groups, self.style, scope_weight
         )
+
+    def _ask_children(self, x: Tensor) -> Tensor:
+        seen = F.pixel_shuffle(x, self.scale) if self.style == "pl" else x
+        shift = self.offset(seen) * (0.25 if self.scope is None else 0.5 * self.scope(seen).sigmoid())
+        return F.pixel_unshuffle(shift, self.scale) if self.style == "pl" else shift
 
     def extra_repr(self) -> str:
         return f"scale={self.scale}, style={self.style!r}, groups={self.groups}"

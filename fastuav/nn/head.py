@@ -22,16 +22,17 @@ class HeadMaps(NamedTuple):
 
 
 class _Tower(nn.Sequential):
-    """Two 3x3 convolutions, then a 1x1 one that starts with `bias`."""
+    """Two 3x3 convolutions, then a 1x1 one."""
 
-    def __init__(self, in_channels: int, width: int, bias: Tensor) -> None:
-        output = nn.Conv2d(width, len(bias), 1)
-        output.bias = nn.Parameter(bias)
+    def __init__(self, in_channels: int, width: int, out_channels: int) -> None:
+        output = nn.Conv2d(width, out_channels, 1)
         super().__init__(Conv(in_channels, width, 3), Conv(width, width, 3), output)
 
     def forward(self, x: Tensor) -> Tensor:
-        first, second, output = self
-        return convolve(second(first(x)), cast(nn.Conv2d, output))
+        *hidden, output = self
+        for layer in hidden:
+            x = layer(x)
+        return convolve(x, cast(nn.Conv2d, output))
 
 
 class Head(nn.Module):
@@ -42,22 +43,27 @@ class Head(nn.Module):
         self.strides = tuple(strides)
         box_width = max(4 * BINS, in_channels[0] // 4)
         class_width = max(in_channels[0], min(num_classes, 100))
-        # With a constant bias, as YOLOv8 has, every first box is 15 cells wide. The assigner weighs an object by the
-        # sixth power of its overlap with them, so small ones would teach nothing. These slopes make them 5 px wide on
-        # P2, then 25, 100 and 320 px, which leaves no size of object far from one.
-        self.cv2 = nn.ModuleList(
-            _Tower(channels, box_width, -4 / stride * torch.arange(BINS).repeat(4))
-            for channels, stride in zip(in_channels, strides, strict=True)
-        )
-        # The class bias starts at about five objects a level in a 640 px image.
-        priors = [math.log(5 / num_classes / (640 / stride) ** 2) for stride in strides]
-        self.cv3 = nn.ModuleList(
-            _Tower(channels, class_width, torch.full((num_classes,), prior))
-            for channels, prior in zip(in_channels, priors, strict=True)
-        )
+        self.cv2 = nn.ModuleList(_Tower(channels, box_width, 4 * BINS) for channels in in_channels)
+        self.cv3 = nn.ModuleList(_Tower(channels, class_width, num_classes) for channels in in_channels)
         # YOLOv8 state dicts and parameter counts hold the bins' distances as a frozen convolution.
-        distances = nn.Parameter(torch.arange(float(BINS)).view(1, BINS, 1, 1), requires_grad=False)
+        distances = nn.Parameter(torch.empty(1, BINS, 1, 1), requires_grad=False)
         self.dfl = nn.ModuleDict({"conv": nn.ParameterDict({"weight": distances})})
+        self.reset_parameters()
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Set the output biases and the bins' distances. The convolutions start as PyTorch starts them."""
+        distances = self.get_parameter("dfl.conv.weight")
+        bins = torch.arange(BINS, device=distances.device)
+        distances.copy_(bins.view_as(distances))
+        for level, stride in enumerate(self.strides):
+            # With a constant bias, as YOLOv8 has, every first box is 15 cells wide. The assigner weighs an object by
+            # the sixth power of its overlap with them, so small ones would teach nothing. These slopes make them 5 px
+            # wide on P2, then 25, 100 and 320 px, which leaves no size of object far from one.
+            self.get_parameter(f"cv2.{level}.2.bias").copy_(-4 / stride * bins.repeat(4))
+            # The class bias starts at about five objects a level in a 640 px image.
+            class_bias = self.get_parameter(f"cv3.{level}.2.bias")
+            class_bias.fill_(math.log(5 / len(class_bias) / (640 / stride) ** 2))
 
     def forward(self, features: Sequence[Tensor]) -> HeadMaps:
         return HeadMaps(

@@ -13,11 +13,17 @@ from torch.autograd.function import once_differentiable
 from fastuav.ops.asff import asff_fuse_forward, in_one_dtype
 from fastuav.ops.batch_norm import can_fuse, empty_map, moments_of
 from fastuav.ops.dispatch import opaque, use_triton
+from fastuav.ops.fusable import is_plain, is_pointwise
 
 
-def can_weigh_and_fuse(feature: Tensor, norms: Sequence[nn.Module]) -> bool:
-    training = all(type(norm) is nn.BatchNorm2d and norm.training for norm in norms)
-    return training and use_triton(feature) and can_fuse(feature, norms)
+def can_weigh_and_fuse(feature: Tensor, convs: Sequence[Any], norms: Sequence[Any], head: nn.Module) -> bool:
+    return (
+        all(is_plain(norm, nn.BatchNorm2d) and norm.training for norm in norms)
+        and all(is_pointwise(conv, bias=False) for conv in convs)
+        and is_pointwise(head, bias=True)
+        and use_triton(feature)
+        and can_fuse(feature, norms)
+    )
 
 
 def weigh_and_fuse(

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fastuav.ops.dispatch import current_backend, opaque, use_triton
+from fastuav.ops.fusable import is_plain
 
 Norm = nn.Module | Tensor
 """A batch-norm layer, or the bias (C,) that is left of one folded into the convolution before it."""
@@ -47,7 +48,7 @@ def _settings(norm: Any) -> object:
     """What the norms of one launch must agree on, or None for a kind that cannot be fused."""
     if isinstance(norm, Tensor):
         return "folded"
-    if type(norm) is nn.BatchNorm2d and norm.affine and norm.track_running_stats and norm.momentum is not None:
+    if is_plain(norm, nn.BatchNorm2d) and norm.affine and norm.track_running_stats and norm.momentum is not None:
         return norm.training, norm.eps, norm.momentum, norm.weight.dtype
     return None
 
@@ -61,8 +62,9 @@ def can_fuse(x: Tensor, norms: Sequence[Norm]) -> bool:
     if settings[0] is None or any(other != settings[0] for other in settings):
         if current_backend() == "triton" and use_triton(x):
             raise TypeError(
-                'the "triton" back end takes affine nn.BatchNorm2d layers that track running statistics, with one '
-                f'momentum, eps and mode; got {", ".join(type(norm).__name__ for norm in norms)}; choose "auto"'
+                'the "triton" back end takes affine nn.BatchNorm2d layers that track running statistics, with no '
+                f"hooks and one momentum, eps and mode; got {', '.join(type(norm).__name__ for norm in norms)}; "
+                'choose "auto"'
             )
         return False
     # An empty map needs no kernel, and batch norm has its own message for one value a channel.

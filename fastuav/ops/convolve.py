@@ -9,10 +9,21 @@ from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
 from fastuav.ops.dispatch import current_backend, exporting
+from fastuav.ops.fusable import is_plain
 from fastuav.ops.rebuild import is_rebuildable, rebuild, saves_by_hand
 
 Maps = Tensor | Sequence[Tensor]
 """A map (B, C, H, W), or several that stand for their concatenation along the channels."""
+
+
+def joined(x: Maps) -> Tensor:
+    """The one map that `x` stands for."""
+    return x if isinstance(x, Tensor) else torch.cat(list(x), 1)
+
+
+def can_convolve(conv: Any) -> bool:
+    """Whether `convolve` does the work of `conv` itself. Any other layer it calls on the joined maps."""
+    return is_plain(conv, nn.Conv2d) and conv.padding_mode == "zeros" and not isinstance(conv.padding, str)
 
 
 def convolve(x: Maps, conv: nn.Conv2d, with_bias: bool = True) -> Tensor:
@@ -21,9 +32,9 @@ def convolve(x: Maps, conv: nn.Conv2d, with_bias: bool = True) -> Tensor:
     A 1x1 convolution of a concatenation is a sum of matrix products over the parts, so no joined map is written
     or saved, and each part gets a dense gradient.
     """
+    if not can_convolve(conv):
+        return conv(joined(x))
     parts = [x] if isinstance(x, Tensor) else list(x)
-    if conv.padding_mode != "zeros" or isinstance(conv.padding, str):
-        raise ValueError(f"the convolution must be padded by a number of zeros; got {conv}")
     if not torch.jit.is_tracing():  # sizes are tensors there
         _check_parts(parts, conv)
     if len(parts) > 1:

@@ -112,18 +112,26 @@ def _check(
 
 def _dysample_reference(x: Tensor, weight: Tensor, bias: Tensor, scale: int, groups: int) -> Tensor:
     """`weight` and `bias` are those of `_as_lp`."""
-    batch, _, height, width = x.shape
-    dtype, device_type = torch.promote_types(x.dtype, torch.float32), x.device.type
-    autocast = device_type != "meta" and torch.is_autocast_enabled(device_type)
-    with torch.autocast(device_type, enabled=False) if autocast else contextlib.nullcontext():
-        exact = x.to(dtype)
-        shift = _shift(exact, weight, bias, scale, groups)
+    with _without_autocast(x):
+        exact = x.to(torch.promote_types(x.dtype, torch.float32))
+        return sample_shifted(exact, _shift(exact, weight, bias, scale, groups), scale, groups).to(x.dtype)
 
+
+def sample_shifted(x: Tensor, shift: Tensor, scale: int, groups: int) -> Tensor:
+    """Upsample `x` in PyTorch with shifts (B, 2 * groups * scale * scale, H, W), in pixels of `x`."""
+    batch, _, height, width = x.shape
+    dtype = torch.promote_types(x.dtype, torch.float32)
+    with _without_autocast(x):
         steps = (torch.arange(scale, dtype=dtype, device=x.device) + 0.5) / scale - 0.5
         centres = torch.stack(torch.meshgrid(steps, steps, indexing="xy"))[:, None]
         positions = shift.permute(0, 2, 3, 1).reshape(batch, height, width, 2, groups, scale, scale) + centres
         sample = sample_on_grid if exporting() else sample_rows
-        return sample(exact, positions.permute(3, 0, 1, 5, 2, 6, 4).contiguous()).to(x.dtype)
+        return sample(x.to(dtype), positions.permute(3, 0, 1, 5, 2, 6, 4).contiguous()).to(x.dtype)
+
+
+def _without_autocast(x: Tensor) -> contextlib.AbstractContextManager[Any]:
+    autocast = x.device.type != "meta" and torch.is_autocast_enabled(x.device.type)
+    return torch.autocast(x.device.type, enabled=False) if autocast else contextlib.nullcontext()
 
 
 def _fake_forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:

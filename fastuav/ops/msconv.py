@@ -49,7 +49,11 @@ def msconv_fuse(branches: Sequence[Tensor], norms: Sequence[Norm], fc1: nn.Conv2
 
 def msconv_fuse_reference(branches: Sequence[Tensor], norms: Sequence[Norm], fc1: nn.Conv2d, fc2: nn.Conv2d) -> Tensor:
     top, *linear = (normalize(x, norm) for x, norm in zip(branches, norms, strict=True))
-    joined = torch.cat([F.silu(top), *linear], 1)
+    return attend(torch.cat([F.silu(top), *linear], 1), fc1, fc2)
+
+
+def attend(joined: Tensor, fc1: nn.Module, fc2: nn.Module) -> Tensor:
+    """Weigh the channels of `joined` by a gate that two layers compute from their means."""
     return joined * fc2(fc1(joined.mean((2, 3), keepdim=True)).relu()).sigmoid()
 
 

@@ -9,9 +9,13 @@ from tests.support.compare import assert_close
 from tests.support.twin import LAYOUTS, assert_matches_twin, random_map, unsettle_norms
 
 
-class Joined(nn.Conv2d):
+class Joined(nn.Module):
+    def __init__(self, *settings):
+        super().__init__()
+        self.conv = nn.Conv2d(*settings)
+
     def forward(self, *parts):
-        return super().forward(*parts) if len(parts) == 1 else convolve(parts, self)
+        return convolve(parts, self.conv)
 
 
 class Chain(nn.Module):
@@ -84,9 +88,9 @@ def test_a_strided_convolution_of_two_parts():
 
 
 @pytest.mark.parametrize("settings", [{"padding": "same"}, {"padding": 1, "padding_mode": "reflect"}])
-def test_other_padding_is_refused(settings):
-    with pytest.raises(ValueError, match="number of zeros"):
-        convolve(torch.zeros(1, 2, 4, 4), nn.Conv2d(2, 2, 3, **settings))
+def test_other_padding_is_left_to_the_layer(settings):
+    x, conv = random_map((1, 2, 4, 4)), nn.Conv2d(2, 2, 3, **settings)
+    assert_close(convolve(x.split(1, 1), conv), conv(x))
 
 
 def test_gradcheck():

@@ -1,10 +1,12 @@
 """Model names: a YOLOv8 size plus switches, such as `yolov8n+p2+dysample`."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 from fastuav.errors import InputError
+from fastuav.models.registry import ENTRY_POINTS, Registration, is_model_name, is_registered, registered
 
 
 class _Size(NamedTuple):
@@ -33,6 +35,23 @@ def padded(side: Any) -> Any:
     return -(-side // MAX_STRIDE) * MAX_STRIDE
 
 
+def register_model(name: str, build: Callable[..., Any], *, cuda_graph: bool = False) -> None:
+    """Make `name` a model that can be trained, loaded and exported like the built-in ones.
+
+    `build(num_classes)` returns a network from `create_model`, changed as you like. If it also has a parameter
+    `pretrained`, that is true only when a new run starts, so that loading weights downloads nothing.
+    `cuda_graph` promises that the network never reads a tensor's value on the host, nor draws Python's random numbers.
+    """
+    name = name.lower()
+    if not is_model_name(name):
+        raise InputError(f"a model's name has up to 64 letters, digits, - and _, such as my-yolo; got {name!r}")
+    if name in _SIZES or name in _PAPERS:
+        raise InputError(f"{name} is a built-in model; register yours under another name")
+    if not callable(build) or hasattr(build, "state_dict"):
+        raise TypeError(f"build must be a function from the number of classes to a new network; got {type(build)}")
+    registered[name] = Registration(build, cuda_graph)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
     """Which network a name stands for."""
@@ -42,21 +61,30 @@ class Architecture:
     dysample: bool = False
     asff: bool = False
     msconv: bool = False
+    registered_as: str | None = None
+    """The name of a user's own model. Once that is built, the other fields describe the network it was made from."""
 
     @classmethod
     def parse(cls, name: str) -> Self:
         paper_or_base, *extra = name.lower().split("+")
         base, *switches = _PAPERS.get(paper_or_base, paper_or_base).split("+") + extra
+        if base not in _SIZES and not switches and is_registered(base):
+            return cls(base=base, registered_as=base)
         if base not in _SIZES or not set(switches) <= set(_SWITCHES):
             raise InputError(
                 f"there is no model {name!r}; choose {' or '.join(_PAPERS)}, or one of {', '.join(_SIZES)} "
                 f"followed by any of {', '.join(f'+{switch}' for switch in _SWITCHES)}"
+                + "".join(f", or {own}" for own in registered)
+                + ". For a model of your own, first import the module that calls fastuav.register_model, "
+                f"or install it with an entry point in the group {ENTRY_POINTS}"
             )
         return cls(base=base, **dict.fromkeys(switches, True))
 
     @property
     def name(self) -> str:
         """The one spelling of this network's name, which is its paper's where it has one."""
+        if self.registered_as:
+            return self.registered_as
         spelled = "+".join([self.base, *(switch for switch in _SWITCHES if getattr(self, switch))])
         return next((paper for paper, meaning in _PAPERS.items() if meaning == spelled), spelled)
 

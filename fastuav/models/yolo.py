@@ -1,11 +1,15 @@
 """YOLOv8 with the P2, DySample, ASFF and MSConv switches: the one description of every network here."""
 
-from typing import Literal, NamedTuple
+from dataclasses import replace
+from typing import Any, Literal, NamedTuple, cast
 
+import torch
 from torch import Tensor, nn
 
 from fastuav.errors import InputError
 from fastuav.models.architecture import MAX_CLASSES, MAX_STRIDE, Architecture
+from fastuav.models.backbone import Backbone
+from fastuav.models.registry import registered
 from fastuav.nn.asff import ASFF
 from fastuav.nn.blocks import SPPF, C2f
 from fastuav.nn.conv import Conv
@@ -13,13 +17,17 @@ from fastuav.nn.dysample import DySample
 from fastuav.nn.head import Head, HeadMaps
 from fastuav.nn.msconv import MSConv
 from fastuav.nn.nearest import Nearest
+from fastuav.ops.fusable import is_plain
+
+_BACKBONE_OUTPUTS = {2: 2, 3: 4, 4: 6, 5: 8}
+"""For each level, the layer that gives the backbone's map. SPPF follows the last."""
 
 
 class Join(nn.Module):
-    """Concatenation along the channels, left to the convolution that reads it, which needs no joined copy."""
+    """Concatenation along the channels. Before a plain `C2f`, which reads the parts themselves, it is left out."""
 
-    def forward(self, *maps: Tensor) -> tuple[Tensor, ...]:
-        return maps
+    def forward(self, *maps: Tensor) -> Tensor:
+        return torch.cat(maps, 1)
 
 
 class _Layer(NamedTuple):
@@ -71,10 +79,13 @@ class YOLO(nn.Module):
     In training it returns the head's maps, which `DetectionLoss` takes. In evaluation it returns
     (B, 4 + classes, anchors): centre x, centre y, width and height in pixels, then each class's score.
 
-    Layers are numbered and named as in YOLOv8 state dicts.
+    Layers are numbered and named as in YOLOv8 state dicts. With another `backbone`, those before SPPF are empty.
     """
 
-    def __init__(self, architecture: Architecture, num_classes: int) -> None:
+    capturable = True
+    """Whether a CUDA graph may replay this network."""
+
+    def __init__(self, architecture: Architecture, num_classes: int, backbone: nn.Module | None = None) -> None:
         super().__init__()
         self.architecture = architecture
         self.num_classes = num_classes
@@ -88,23 +99,34 @@ class YOLO(nn.Module):
         self.asff = nn.ModuleList(
             ASFF(widths, level, upsample=upsample) for level in range(len(widths)) if architecture.asff
         )
+        self.backbone = None
+        if backbone is not None:
+            self.backbone = Backbone(backbone, dict(zip(self.strides, widths, strict=True)))
+            for index in range(_BACKBONE_OUTPUTS[5] + 1):
+                self.model[index] = nn.Identity()
 
     @property
     def head(self) -> Head:
-        head = self.model[-1]
-        assert isinstance(head, Head)
-        return head
+        return cast(Head, self.model[-1])
 
     def features(self, images: Tensor) -> list[Tensor]:
         """The maps that the head reads, finest first."""
-        if images.ndim != 4 or images.shape[1] != 3 or images.shape[2] % MAX_STRIDE or images.shape[3] % MAX_STRIDE:
-            raise ValueError(
-                f"images must be (B, 3, H, W) with H and W multiples of {MAX_STRIDE}; got {tuple(images.shape)}"
-            )
-        x = images
+        if not torch.jit.is_tracing():  # sizes are tensors there
+            _check_images(images)
+        x: Any = images
         kept: dict[int, Tensor] = {}
-        for index, skip in enumerate(self._skips):
-            x = self.model[index](x) if skip is None else self.model[index](x, kept[skip])
+        if self.backbone is not None:
+            outputs = [_BACKBONE_OUTPUTS[level] for level in self.architecture.levels]
+            kept = dict(zip(outputs, self.backbone(images), strict=True))
+            x = kept[outputs[-1]]
+        for index in range(max(kept) + 1 if kept else 0, len(self._skips)):
+            layer, skip = self.model[index], self._skips[index]
+            if skip is None:
+                x = layer(x)
+            elif is_plain(layer, Join) and is_plain(self.model[index + 1], C2f):
+                x = x, kept[skip]
+            else:
+                x = layer(x, kept[skip])
             if index in self._skips or index in self._outputs:
                 kept[index] = x
         levels = [kept[index] for index in self._outputs]
@@ -115,8 +137,39 @@ class YOLO(nn.Module):
         return maps if self.training else self.head.decode(maps)
 
 
-def create_model(name: str, num_classes: int = 10) -> YOLO:
-    """Build a freshly initialised network: `ada-yolo`, `msconv-yolo`, or a name such as `yolov8n+p2+asff`."""
+def _check_images(images: Tensor) -> None:
+    if images.ndim != 4 or images.shape[1] != 3 or images.shape[2] % MAX_STRIDE or images.shape[3] % MAX_STRIDE:
+        raise ValueError(
+            f"images must be (B, 3, H, W) with H and W multiples of {MAX_STRIDE}; got {tuple(images.shape)}"
+        )
+
+
+def create_model(
+    name: str, num_classes: int = 10, *, backbone: nn.Module | None = None, pretrained: bool = False
+) -> YOLO:
+    """Build a new network: `ada-yolo`, `msconv-yolo`, a name such as `yolov8n+p2+asff`, or a registered one.
+
+    `backbone` takes the place of ours, under that name's neck and head; see `Backbone` for what it returns.
+    `pretrained` goes to the function that builds a registered model. The built-in ones start from random weights.
+    """
     if not 1 <= num_classes <= MAX_CLASSES:
         raise InputError(f"a model has at least one class and at most {MAX_CLASSES:,}; got {num_classes}")
-    return YOLO(Architecture.parse(name), num_classes)
+    architecture = Architecture.parse(name)
+    if backbone is not None and (architecture.msconv or architecture.registered_as):
+        raise InputError(f"{name} has a backbone of its own; with another, choose a built-in name without MSConv")
+    if architecture.registered_as is None:
+        if pretrained:
+            raise InputError(f"{name} has no pretrained parts; for a trained network use Detector(WEIGHTS).model")
+        return YOLO(architecture, num_classes, backbone)
+
+    registration = registered[architecture.name]
+    model = registration(num_classes, pretrained)
+    if not isinstance(model, YOLO) or model.num_classes != num_classes:
+        found = f"one of {model.num_classes}" if isinstance(model, YOLO) else type(model).__name__
+        raise InputError(
+            f"the function registered as {name} must return a network of {num_classes} classes "
+            f"that fastuav.create_model began; it returned {found}"
+        )
+    model.architecture = replace(model.architecture, registered_as=architecture.name)
+    model.capturable = registration.cuda_graph
+    return model

@@ -1,0 +1,56 @@
+"""Someone else's network as the backbone of ours."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fastuav.nn.conv import Conv
+from fastuav.ops.dispatch import use_backend
+
+PROBE_SIZE = 64, 96
+_IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+def _as_list(maps: Any) -> list[Any]:
+    return [maps] if isinstance(maps, Tensor) else list(maps.values() if isinstance(maps, Mapping) else maps)
+
+
+class Backbone(nn.Module):
+    """Runs `network` on images standardised as ImageNet's are, and fits its maps to the neck by 1x1 convolutions.
+
+    `network` returns maps (B, C, H, W) in a list, tuple or dict. For each stride in `widths`, the last map of that
+    stride is taken, and given that many channels.
+    """
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, network: nn.Module, widths: Mapping[int, int]) -> None:
+        super().__init__()
+        self.network = network
+        for name, values in zip(("mean", "std"), _IMAGENET, strict=True):
+            self.register_buffer(name, torch.tensor(values).view(3, 1, 1))
+
+        with torch.no_grad(), use_backend("reference"):
+            images = torch.zeros(1, 3, *PROBE_SIZE)
+            maps = _as_list(copy.deepcopy(network).to(images.device).eval()(images))
+        shapes = [tuple(getattr(each, "shape", ())) for each in maps]
+        places = {shape[2:]: place for place, shape in enumerate(shapes)}
+        sizes = [tuple(side // stride for side in PROBE_SIZE) for stride in widths]
+        if any(size not in places for size in sizes):
+            raise ValueError(
+                f"the backbone must return maps (B, C, H, W) of strides {', '.join(map(str, widths))}; "
+                f"for images {(1, 3, *PROBE_SIZE)} it returned {shapes}. torchvision's create_feature_extractor "
+                "and timm's features_only=True turn a classifier into such a network"
+            )
+        self._places = [places[size] for size in sizes]
+        self.fit = nn.ModuleList(
+            Conv(shapes[place][1], width) for place, width in zip(self._places, widths.values(), strict=True)
+        )
+
+    def forward(self, images: Tensor) -> list[Tensor]:
+        maps = _as_list(self.network((images - self.mean) / self.std))
+        return [fit(maps[place]) for fit, place in zip(self.fit, self._places, strict=True)]

@@ -2,13 +2,12 @@
 
 import copy
 import io
-import logging
 import warnings
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 
 import fastuav
@@ -17,6 +16,7 @@ from fastuav.engine.files import output_folder, refuse_existing, write_atomicall
 from fastuav.engine.weights import Weights
 from fastuav.errors import InputError
 from fastuav.models.architecture import MAX_STRIDE
+from fastuav.models.yolo import YOLO
 from fastuav.nn.conv import fold_batch_norms
 from fastuav.ops.dispatch import use_backend
 
@@ -93,10 +93,9 @@ def _metadata(weights: Weights) -> dict[str, str]:
     return {key: str(value) for key, value in values.items()}
 
 
-def _to_onnx(model: nn.Module, metadata: dict[str, str]) -> tuple[bytes, _Runner]:
+def _to_onnx(model: YOLO, metadata: dict[str, str]) -> tuple[bytes, _Runner]:
     import onnx
     import onnxruntime
-    import onnxscript.optimizer
 
     # The tracing exporter takes two seconds where the one built on torch.export takes forty, for the same operators.
     traced = io.BytesIO()
@@ -110,7 +109,8 @@ def _to_onnx(model: nn.Module, metadata: dict[str, str]) -> tuple[bytes, _Runner
         output_names=["output0"],
         dynamic_axes={"images": {0: "batch", 2: "height", 3: "width"}, "output0": {0: "batch", 2: "anchors"}},
     )
-    proto = onnxscript.optimizer.optimize(onnx.load_from_string(traced.getvalue()))
+    proto = onnx.load_from_string(traced.getvalue())
+    proto.graph.output[0].type.tensor_type.shape.dim[1].dim_value = 4 + model.num_classes  # readers count classes by it
     onnx.helper.set_model_props(proto, metadata)
     onnx.checker.check_model(proto)
     content = proto.SerializeToString()
@@ -121,7 +121,7 @@ def _to_onnx(model: nn.Module, metadata: dict[str, str]) -> tuple[bytes, _Runner
     return content, lambda images: torch.from_numpy(session.run(None, {"images": images.numpy()})[0])
 
 
-def _to_program(model: nn.Module, metadata: dict[str, str]) -> tuple[bytes, _Runner]:
+def _to_program(model: YOLO, metadata: dict[str, str]) -> tuple[bytes, _Runner]:
     batch, rows, columns = (torch.export.Dim(name, min=1) for name in ("batch", "rows", "columns"))
     shapes = {0: batch, 2: MAX_STRIDE * rows, 3: MAX_STRIDE * columns}
     program = torch.export.export(model, (_textures(*_TRACED_SHAPE),), dynamic_shapes=(shapes,))

@@ -1,7 +1,7 @@
 """DySample's sampling in PyTorch: grouped, bilinear and clamped to the map.
 
-Both functions take `x` (B, C, H, W) and `positions` (2, B, H, s, W, s, groups), and return (B, C, sH, sW). A position
-is x and then y, in pixels from the input pixel that its output belongs to.
+Both functions take `x` (B, C, H, W) and return (B, C, sH, sW). `positions` are (2, B, H, s, W, s, groups): x and then
+y, in pixels from the input pixel that an output belongs to.
 """
 
 from typing import Any
@@ -12,15 +12,16 @@ from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
 
-def sample_on_grid(x: Tensor, positions: Tensor) -> Tensor:
-    """The form that is exported, since runtimes have an operator for it."""
-    _, batch, height, scale, width, _, groups = positions.shape
-    columns, rows = _places(positions)
-    grid = torch.stack([(positions[0] + columns + 0.5) / width, (positions[1] + rows + 0.5) / height], -1) * 2 - 1
-    grid = grid.permute(0, 5, 1, 2, 3, 4, 6).reshape(batch * groups, height * scale, width * scale, 2)
-    grouped = x.reshape(batch * groups, x.size(1) // groups, height, width)
+def sample_on_grid(x: Tensor, shift: Tensor, scale: int, groups: int) -> Tensor:
+    """The form that is exported, since runtimes have an operator for it. `shift` is (B, 2 * groups * s * s, H, W)."""
+    _, channels, height, width = x.shape
+    across, down = F.pixel_shuffle(shift, scale).split(groups, 1)
+    columns, rows = ((torch.arange(n * scale, device=x.device).to(x.dtype) + 0.5) / scale for n in (width, height))
+    grid = torch.stack([(across + columns) / width, (down + rows[:, None]) / height], -1) * 2 - 1
+    grid = grid.reshape(-1, height * scale, width * scale, 2)
+    grouped = x.reshape(-1, channels // groups, height, width)
     out = F.grid_sample(grouped, grid, padding_mode="border", align_corners=False)
-    return out.reshape(batch, x.size(1), height * scale, width * scale)
+    return out.reshape(-1, channels, height * scale, width * scale)
 
 
 def sample_rows(x: Tensor, positions: Tensor) -> Tensor:
@@ -38,18 +39,27 @@ def _places(positions: Tensor) -> tuple[Tensor, Tensor]:
     return columns, torch.arange(height, dtype=positions.dtype, device=positions.device).view(-1, 1, 1, 1, 1)
 
 
-def _locate(position: Tensor, place: Tensor, size: int) -> tuple[Tensor, Tensor, Tensor]:
+def _locate(position: Tensor, place: Tensor, size: int, grad: bool) -> tuple[Tensor, Tensor, Tensor | None]:
     """Along one axis: the first of the two pixels blended, the second one's share, and whether it is off the border."""
     lowest, highest = -place, size - 1 - place
     clamped = position.nan_to_num(-size).clamp_(lowest, highest)
     first = clamped.floor().clamp_(max=highest - min(size - 1, 1))
-    return (first + place).int(), (clamped - first).flatten(), (clamped > lowest) & (clamped < highest)
+    free = (clamped > lowest) & (clamped < highest) if grad else None
+    return (first + place).int(), clamped.sub_(first).flatten(), free
 
 
 def _shares(across: Tensor, down: Tensor) -> list[Tensor]:
     """Of the top left, top right, bottom left and bottom right pixel."""
     back, up = 1 - across, 1 - down
     return [back * up, across * up, back * down, across * down]
+
+
+def _side_by_side(columns: list[Tensor]) -> Tensor:
+    """`torch.stack(columns, 1)`, which on a CPU takes three times as long for floats."""
+    out = columns[0].new_empty(len(columns[0]), len(columns))
+    for index, column in enumerate(columns):
+        out[:, index] = column
+    return out
 
 
 class _SampleRows(torch.autograd.Function):
@@ -62,16 +72,18 @@ class _SampleRows(torch.autograd.Function):
         # embedding_bag is several times slower on a table that asks for a gradient.
         table = x.detach().permute(0, 2, 3, 1).reshape(-1, channels // groups).contiguous()
         columns, rows = _places(positions)
-        left, across, free_x = _locate(positions[0], columns, width)
-        top, down, free_y = _locate(positions[1], rows, height)
+        # What varies along a row is written out for a whole row. Broadcast, it would make a CPU's loops short.
+        row = width, scale, groups
+        left, across, free_x = _locate(positions[0], columns.expand(row).contiguous(), width, any(ctx.needs_input_grad))
+        top, down, free_y = _locate(positions[1], rows, height, any(ctx.needs_input_grad))
 
         image = torch.arange(batch, dtype=torch.int32, device=x.device).view(-1, 1, 1, 1, 1, 1)
-        group = torch.arange(groups, dtype=torch.int32, device=x.device)
-        first = (((image * height + top) * width + left) * groups + group).flatten()
+        group = torch.arange(groups, dtype=torch.int32, device=x.device).expand(row).contiguous()
+        first = top.add_(image * height).mul_(width).add_(left).mul_(groups).add_(group).flatten()
         to_right, to_bottom = groups * min(width - 1, 1), width * groups * min(height - 1, 1)
         ctx.steps, ctx.shape = (0, to_right, to_bottom, to_bottom + to_right), (batch, height, width, channels)
-        corners = torch.stack([first + step for step in ctx.steps], 1)
-        out = F.embedding_bag(corners, table, per_sample_weights=torch.stack(_shares(across, down), 1), mode="sum")
+        corners = _side_by_side([first + step for step in ctx.steps])
+        out = F.embedding_bag(corners, table, per_sample_weights=_side_by_side(_shares(across, down)), mode="sum")
         ctx.save_for_backward(table, first, across, down, free_x, free_y)
         # Detached, since autograd forbids writing to a view that a Function returned.
         return out.view(batch, height * scale, width * scale, channels).permute(0, 3, 1, 2).detach()

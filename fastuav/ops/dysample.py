@@ -114,7 +114,20 @@ def _dysample_reference(x: Tensor, weight: Tensor, bias: Tensor, scale: int, gro
     """`weight` and `bias` are those of `_as_lp`."""
     with _without_autocast(x):
         exact = x.to(torch.promote_types(x.dtype, torch.float32))
-        return sample_shifted(exact, _shift(exact, weight, bias, scale, groups), scale, groups).to(x.dtype)
+        if exporting():
+            return sample_shifted(exact, _shift(exact, weight, bias, scale, groups), scale, groups).to(x.dtype)
+        # With the groups last among the convolution's outputs, a CPU rearranges those in long runs.
+        weight, bias = (t.unflatten(0, (-1, groups, scale**2)).transpose(1, 2).flatten(0, 2) for t in (weight, bias))
+        shift = _shift(exact, weight, bias, scale, groups).unflatten(1, (2, scale, scale, groups))
+        centres = _centres(scale, exact.dtype, x.device).view(2, 1, 1, scale, 1, scale, 1)
+        centres = centres.repeat(1, 1, 1, 1, x.size(3), 1, groups)
+        return sample_rows(exact, shift.permute(1, 0, 5, 2, 6, 3, 4).contiguous() + centres).to(x.dtype)
+
+
+def _centres(scale: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """(2, scale, scale): x and y of each output pixel's centre, from that of its input pixel."""
+    steps = (torch.arange(scale, dtype=dtype, device=device) + 0.5) / scale - 0.5
+    return torch.stack(torch.meshgrid(steps, steps, indexing="xy"))
 
 
 def sample_shifted(x: Tensor, shift: Tensor, scale: int, groups: int) -> Tensor:
@@ -122,11 +135,11 @@ def sample_shifted(x: Tensor, shift: Tensor, scale: int, groups: int) -> Tensor:
     batch, _, height, width = x.shape
     dtype = torch.promote_types(x.dtype, torch.float32)
     with _without_autocast(x):
-        steps = (torch.arange(scale, dtype=dtype, device=x.device) + 0.5) / scale - 0.5
-        centres = torch.stack(torch.meshgrid(steps, steps, indexing="xy"))[:, None]
+        if exporting():
+            return sample_on_grid(x.to(dtype), shift.to(dtype), scale, groups).to(x.dtype)
+        centres = _centres(scale, dtype, x.device)[:, None]
         positions = shift.permute(0, 2, 3, 1).reshape(batch, height, width, 2, groups, scale, scale) + centres
-        sample = sample_on_grid if exporting() else sample_rows
-        return sample(x.to(dtype), positions.permute(3, 0, 1, 5, 2, 6, 4).contiguous()).to(x.dtype)
+        return sample_rows(x.to(dtype), positions.permute(3, 0, 1, 5, 2, 6, 4).contiguous()).to(x.dtype)
 
 
 def _without_autocast(x: Tensor) -> contextlib.AbstractContextManager[Any]:

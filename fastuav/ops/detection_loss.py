@@ -33,12 +33,18 @@ def detection_loss(
     DFL), each times its gain. `kind` names the box loss; in training, WIoU's `running_mean` is updated in place before
     it is used. One NaN or infinite logit makes the loss and its gradients NaN, and leaves that mean alone.
     """
-    levels = as_levels(maps, strides)
+    terms = loss_terms(as_levels(maps, strides), targets, kind, gains, running_mean, training)
+    return terms.sum() * len(maps[0][0]), terms.detach()
+
+
+def loss_terms(
+    levels: list[Level], targets: Targets, kind: BoxLossName, gains: Gains, running_mean: Tensor | None, training: bool
+) -> Tensor:
+    """The terms (3,) of `detection_loss`, each with its own gradient."""
     _check(targets, levels[0].box_logits.device, kind, running_mean)
     path = _fused_sums if use_triton(levels[0].box_logits) else _reference_sums
     sums, total_score = path(levels, targets, kind, gains, running_mean, training)
-    terms = sums / total_score.clamp(min=1)
-    return terms.sum() * len(levels[0].box_logits), terms.detach()
+    return sums / total_score.clamp(min=1)
 
 
 def _check(targets: Targets, device: torch.device, kind: BoxLossName, running_mean: Tensor | None) -> None:

@@ -15,6 +15,12 @@ class Curve(NamedTuple):
     hits: Flags
     objects: int
 
+    def at(self, thresholds: Floats) -> tuple[Floats, Floats]:
+        """Precision and recall of the scores at or above each threshold. With no such score, precision is 0."""
+        kept = (-self.scores).searchsorted(-thresholds, side="right")
+        right = np.append(0, self.hits.cumsum())[kept]
+        return right / np.maximum(kept, 1), right / self.objects
+
 
 class OperatingPoint(NamedTuple):
     precision: float | None
@@ -25,13 +31,34 @@ class OperatingPoint(NamedTuple):
 
 def average_precision(hits: Flags, objects: int, recall_samples: int | None) -> float:
     """The area under the curve's upper envelope: exact, or the mean of its height at evenly spaced recalls."""
-    ranks = np.flatnonzero(hits) + 1  # the envelope's corners are all at hits
-    found = np.arange(1, len(ranks) + 1)
-    envelope = np.maximum.accumulate((found / ranks)[::-1])[::-1]
     if recall_samples is None:
-        return float(envelope.sum() / objects)
-    reached_at = (found / objects).searchsorted(np.linspace(0, 1, recall_samples))
-    return float(np.append(envelope, 0)[reached_at].mean())
+        return float(_envelope(hits).sum() / objects)
+    return float(precision_at(np.linspace(0, 1, recall_samples), hits, objects).mean())
+
+
+def precision_at(recalls: Floats, hits: Flags, objects: int) -> Floats:
+    """The height of the curve's upper envelope at each recall; 0 where the detections do not reach it."""
+    envelope = _envelope(hits)
+    reached_at = (np.arange(1, len(envelope) + 1) / objects).searchsorted(recalls)
+    return np.append(envelope, 0)[reached_at]
+
+
+def _envelope(hits: Flags) -> Floats:
+    ranks = np.flatnonzero(hits) + 1  # the envelope's corners are all at hits
+    return np.maximum.accumulate((np.arange(1, len(ranks) + 1) / ranks)[::-1])[::-1]
+
+
+def mean_at(curves: Sequence[Curve], thresholds: Floats) -> tuple[Floats, Floats]:
+    """The plain means over the classes of precision and of recall, at each threshold."""
+    sums = np.zeros((2, len(thresholds)))
+    for curve in curves:
+        sums += curve.at(thresholds)
+    precision, recall = sums / len(curves)
+    return precision, recall
+
+
+def f1_of(precision: Floats, recall: Floats) -> Floats:
+    return np.divide(2 * precision * recall, precision + recall, out=np.zeros_like(recall), where=recall > 0)
 
 
 def best_f1(curves: Sequence[Curve]) -> OperatingPoint:
@@ -44,13 +71,7 @@ def best_f1(curves: Sequence[Curve]) -> OperatingPoint:
     thresholds = np.unique(np.concatenate([curve.scores[curve.hits] for curve in curves]))[::-1]
     if not len(thresholds):
         return OperatingPoint(0.0 if any(len(curve.hits) for curve in curves) else None, 0.0, 0.0, None)
-    precision, recall = np.zeros((2, len(thresholds)))
-    for curve in curves:
-        kept = (-curve.scores).searchsorted(-thresholds, side="right")
-        right = np.append(0, curve.hits.cumsum())[kept]
-        precision += right / np.maximum(kept, 1)
-        recall += right / curve.objects
-    precision, recall = precision / len(curves), recall / len(curves)
-    f1 = 2 * precision * recall / (precision + recall)
+    precision, recall = mean_at(curves, thresholds)
+    f1 = f1_of(precision, recall)
     best = f1.argmax()
     return OperatingPoint(float(precision[best]), float(recall[best]), float(f1[best]), float(thresholds[best]))

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, Self
 
 from rich import box
 from rich.console import Group, RenderableType
@@ -48,6 +48,12 @@ class Scores(Figures):
     def to_dict(self) -> dict[str, Any]:
         """Every field, a subclass's too, as plain JSON values."""
         return {"protocol": self.protocol, "split": self.split, "max_det": self.max_det} | asdict(self)
+
+    @classmethod
+    def from_dict(cls, record: dict[str, Any]) -> Self:
+        """The reverse of `to_dict`."""
+        tables = {key: {name: Figures(**row) for name, row in record[key].items()} for key in ("per_class", "per_size")}
+        return cls(**record | tables)
 
 
 def describe_rules(scores: Scores) -> str:

@@ -12,9 +12,10 @@ from fastuav.console import image_progress, notice
 from fastuav.data.dataset import Dataset, Sample
 from fastuav.data.load import fingerprint, validation_name
 from fastuav.data.loader import TrainLoader
+from fastuav.detections import Detections
 from fastuav.engine.config import TrainConfig, ValConfig
 from fastuav.engine.devices import describe, tuned_convolutions
-from fastuav.engine.files import write_atomically
+from fastuav.engine.events import write_events
 from fastuav.engine.replay import Replay
 from fastuav.engine.run import Callback, Row, Run, best_epoch
 from fastuav.engine.schedule import Schedule
@@ -23,13 +24,16 @@ from fastuav.engine.team import Team
 from fastuav.engine.val import Validator
 from fastuav.engine.weights import Weights
 from fastuav.errors import DivergedError, InputError
-from fastuav.metrics.scores import describe_rules
+from fastuav.metrics.scores import Scores, describe_rules
 from fastuav.models.yolo import YOLO
 from fastuav.ops.dispatch import kernels_run_on
 
 MOST_SKIPS_IN_A_ROW = 25
 _BATCHES_BETWEEN_CHECKS = 200  # a check makes the host wait for the device
+_STAND_INS = 64  # the training images that the pictures show of a run without validation
 _SCORES = ("ap", "ap50", "precision", "recall")
+
+_Scored = tuple[list[Detections], Scores]
 
 
 @dataclass(frozen=True)
@@ -103,15 +107,22 @@ class Loop:
                 f"{'Triton kernels' if kernels else 'PyTorch'}{', as a CUDA graph' * graphed}; "
                 f"decoded images stay {loader.cache_place}"
             )
+            best: _Scored | None = None
+            logging = self._log(history)
             while not self._finished(history):
                 row = self._train_epoch(len(history), loader, step, call)
                 team.follow_leader(step.optimizer.process_local_state())
-                history.append(row | self._score(row["epoch"], validator if val_samples else None, weights))
+                figures, scored = self._score(row["epoch"], validator if val_samples else None, weights)
+                history.append(row | figures)
+                best = scored if best_epoch(history) == len(history) else best
                 self._save(step, weights, history)
                 self._report(history)
+                logging = logging and self._log(history)
                 for callback in callbacks if team.leads else ():
                     callback(self.run, dict(history[-1]))
             team.from_leader(lambda: self._conclude(history))
+            if config.plots and team.leads:
+                self._draw(history, best, samples, val_samples, val_config)
 
     def _restore(self, step: Step, weights: Weights) -> list[Row]:
         checkpoint = self.team.from_leader(self.run.load_checkpoint)
@@ -144,6 +155,16 @@ class Loop:
             self.run.save_checkpoint(step.optimizer.state(), weights, history)
             if history:
                 self.run.publish(weights, history)
+
+    def _log(self, history: list[Row]) -> bool:
+        """Bring TensorBoard's file up to date. Returns whether to try again."""
+        try:
+            if self.team.leads and history:
+                write_events(self.run.events, history)
+        except Exception as error:  # such as a TensorBoard that does not go with the installed protobuf
+            notice(f"Training goes on without TensorBoard's log: {error!r}")
+            return False
+        return True
 
     def _finished(self, history: list[Row]) -> bool:
         assert self.config.epochs
@@ -191,13 +212,15 @@ class Loop:
                 f"the network's values have overflowed; try {cure}. {self.run.folder} keeps the earlier epochs"
             )
 
-    def _score(self, epoch: int, validator: Validator | None, weights: Weights) -> Row:
+    def _score(self, epoch: int, validator: Validator | None, weights: Weights) -> tuple[Row, _Scored | None]:
         if validator is None or (epoch % self.config.val_every and epoch != self.config.epochs):
-            return dict.fromkeys([*_SCORES, "val_seconds", "scored_by"])
+            return dict.fromkeys([*_SCORES, "val_seconds", "scored_by"]), None
         started = time.perf_counter()
-        scores = validator.score(validator.detect(weights, self.device))
+        found = validator.detect(weights, self.device)
+        scores = validator.score(found)
         figures = {name: getattr(scores, name) for name in _SCORES}
-        return figures | {"val_seconds": round(time.perf_counter() - started, 3), "scored_by": describe_rules(scores)}
+        figures |= {"val_seconds": round(time.perf_counter() - started, 3), "scored_by": describe_rules(scores)}
+        return figures, (found, scores)
 
     def _report(self, history: list[Row]) -> None:
         row = history[-1]
@@ -218,11 +241,35 @@ class Loop:
         notice("  ".join([*parts, f"{row['images_per_second']:.1f} images/s", f"{left} left"]))
 
     def _conclude(self, history: list[Row]) -> None:
-        from fastuav.engine.curves import draw_curves  # late: Matplotlib takes half a second to import
-
-        write_atomically(self.run.curves, draw_curves(history))
         if not self.run.best.exists():
             raise InputError(f"{self.run.best} was removed, and cannot be made again; use {self.run.last}")
         best = history[best_epoch(history) - 1]
         score = "" if best["ap"] is None else f": AP {best['ap']:.3f}, AP50 {best['ap50']:.3f} ({best['scored_by']})"
         notice(f"{self.run.best} is epoch {best['epoch']}{score}")
+
+    def _draw(
+        self,
+        history: list[Row],
+        best: _Scored | None,
+        samples: Sequence[Sample],
+        val_samples: Sequence[Sample],
+        val_config: ValConfig,
+    ) -> None:
+        """`best` is None where the best epoch came before a resume, or was not scored."""
+        try:
+            from fastuav.engine.pictures import write_curves, write_pictures  # late: Matplotlib is slow to import
+            from fastuav.plots.samples import evenly
+
+            epoch, split, shown = best_epoch(history), validation_name(self.dataset), val_samples
+            notes = [f"{self.config.model} {self.config.view}; the best epoch is {epoch} of {len(history)}"]
+            write_curves(self.run, history, notes)
+            if not val_samples:
+                split, shown = "train", [samples[index] for index in evenly(_STAND_INS, len(samples))]
+                notes.append("No validation: it was trained on these images, so expect less on new ones")
+            if best is None:
+                validator = Validator(self.dataset, split, shown, val_config, Team(), keep_images=False)
+                found = validator.detect(Weights.load(self.run.best), self.device)
+                best = found, validator.score(found)
+            write_pictures(self.run.folder, best[0], shown, self.dataset.classes, best[1], notes, owner="run")
+        except Exception as error:  # the run is whole without its pictures
+            notice(f"Could not draw the run's pictures: {error!r}. To try again: {self.run.resume_command}")

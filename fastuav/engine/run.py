@@ -39,6 +39,7 @@ class Run:
         self.best = self.folder / "best.safetensors"
         self.last = self.folder / "last.safetensors"
         self.curves = self.folder / "curves.png"
+        self.events = self.folder / "events.out.tfevents.fastuav"
         self._config = self.folder / "config.yaml"
         self._metrics = self.folder / "metrics.csv"
         self._checkpoint = self.folder / "checkpoint.safetensors"
@@ -59,12 +60,16 @@ class Run:
     def resume_command(self) -> str:
         return f"fastuav resume {shlex.quote(str(self.folder))}"
 
+    @property
+    def exists(self) -> bool:
+        return self._config.exists()
+
     def write_config(self, data: Path, config: TrainConfig) -> None:
         record = {"format_version": FORMAT_VERSION, "data": str(data), **dataclasses.asdict(config)}
         write_atomically(self._config, yaml.safe_dump(record, sort_keys=False, allow_unicode=True).encode())
 
     def check_unused(self) -> None:
-        for file in self._config, self._checkpoint, self._metrics, self.best, self.last, self.curves:
+        for file in self._config, self._checkpoint, self._metrics, self.best, self.last, self.curves, self.events:
             if file.exists():
                 raise InputError(
                     f"{self.folder} already holds a run ({file.name}); choose another --out, "

@@ -2,6 +2,7 @@
 
 import csv
 import errno
+import importlib.util
 import json
 import shutil
 import signal
@@ -42,7 +43,9 @@ def unbroken(scenes, tmp_path_factory):
 
 @pytest.fixture
 def copy(unbroken, tmp_path):
-    return Run(shutil.copytree(unbroken.folder, tmp_path / "copy"))
+    run = Run(shutil.copytree(unbroken.folder, tmp_path / "copy"))
+    edit_config(run, plots=False)
+    return run
 
 
 def contents(folder):
@@ -54,9 +57,11 @@ def edit_config(run, **changes):
     file.write_text(yaml.safe_dump(yaml.safe_load(file.read_text()) | changes))
 
 
-def test_a_run_holds_its_settings_metrics_weights_and_curves(unbroken):
+def test_a_run_holds_its_settings_metrics_weights_and_pictures(unbroken):
     assert {name for name in contents(unbroken.folder) if not name.startswith(".")} == {
-        "config.yaml", "metrics.csv", "best.safetensors", "last.safetensors", "checkpoint.safetensors", "curves.png"
+        "config.yaml", "metrics.csv", "best.safetensors", "last.safetensors", "checkpoint.safetensors", "curves.png",
+        "precision-recall.png", "f1.png", "ap-by-class.png", "confusion.png", "predictions.jpg",
+        *["events.out.tfevents.fastuav"] * bool(importlib.util.find_spec("tensorboard")),
     }  # fmt: skip
     rows = list(csv.DictReader((unbroken.folder / "metrics.csv").read_text().splitlines()))
     assert [row["epoch"] for row in rows] == ["1", "2", "3", "4"]
@@ -91,6 +96,8 @@ def test_a_run_that_is_killed_again_and_again_and_moved_ends_bit_equal(unbroken,
     assert resumed.best.read_bytes() == unbroken.best.read_bytes()
     assert [row["loss"] for row in resumed.history] == [row["loss"] for row in unbroken.history]
     assert contents(folder).keys() == contents(unbroken.folder).keys()
+    for picture in *folder.glob("*.png"), folder / "predictions.jpg":
+        assert picture.read_bytes() == (unbroken.folder / picture.name).read_bytes()
 
 
 def test_a_full_disk_leaves_the_last_checkpoint_whole(copy):
@@ -118,7 +125,9 @@ def test_no_run_overwrites_another(copy, scenes, tmp_path, monkeypatch):
     assert contents(copy.folder) == before
 
     monkeypatch.chdir(tmp_path)
-    folders = [Detector("yolov8n").train(scenes, epochs=1, imgsz=64, no_val=True).folder for _ in range(2)]
+    folders = [
+        Detector("yolov8n").train(scenes, epochs=1, imgsz=64, no_val=True, no_plots=True).folder for _ in range(2)
+    ]
     assert folders == [Path("runs/yolov8n"), Path("runs/yolov8n-2")]
 
 

@@ -13,6 +13,8 @@ from fastuav.errors import InputError
 _JPEG_REDUCTIONS = {8: cv2.IMREAD_REDUCED_COLOR_8, 4: cv2.IMREAD_REDUCED_COLOR_4, 2: cv2.IMREAD_REDUCED_COLOR_2}
 # By EXIF orientation, the cv2.flip code that makes an image upright, after a transpose for 5 to 8.
 _FLIPS = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}
+_MOSAIC_PIXELS = 100_000_000
+_BAND_PIXELS = 1 << 20
 
 
 def read_image(path: str | Path, long_side: int | None = None) -> NDArray[np.uint8]:
@@ -24,7 +26,7 @@ def read_image(path: str | Path, long_side: int | None = None) -> NDArray[np.uin
         flags = next((flag for step, flag in _JPEG_REDUCTIONS.items() if max(size) >= step * long_side), flags)
 
     try:
-        image = cv2.imdecode(np.fromfile(path, np.uint8), flags | cv2.IMREAD_IGNORE_ORIENTATION)
+        image = _decode(path, flags | cv2.IMREAD_IGNORE_ORIENTATION, header.width * header.height)
     except cv2.error as error:
         raise InputError(f"{path}: the image cannot be decoded ({error.err}); save it again as PNG or JPEG") from None
     if image is None:
@@ -33,7 +35,7 @@ def read_image(path: str | Path, long_side: int | None = None) -> NDArray[np.uin
     if header.orientation >= 5:
         image = cv2.transpose(image)
     if header.orientation in _FLIPS:
-        image = cv2.flip(image, _FLIPS[header.orientation])
+        cv2.flip(image, _FLIPS[header.orientation], dst=image)
     return _resize_to(image, size if long_side is None else scaled_size(*size, long_side))
 
 
@@ -76,7 +78,7 @@ def write_image(path: str | Path, image: NDArray[np.uint8]) -> None:
     encoded, data = cv2.imencode(path.suffix, image)
     if not encoded:
         raise InputError(f"{path}: this format cannot hold {image.shape[1]:,} x {image.shape[0]:,} pixels; use .png")
-    path.write_bytes(data.tobytes())
+    path.write_bytes(data.data)
 
 
 def list_images(folder: str | Path, recursive: bool = False) -> list[Path]:
@@ -89,24 +91,44 @@ def list_images(folder: str | Path, recursive: bool = False) -> list[Path]:
     )
 
 
+def _decode(path: str | Path, flags: int, pixels: int) -> np.ndarray | None:
+    # imdecode copies its result, which doubles a mosaic's memory. imread does not, but only ASCII paths are safe in
+    # it, and it gives up on a TIFF that is stored on its side.
+    image = cv2.imread(str(path), dst=None, flags=flags) if pixels > _MOSAIC_PIXELS and str(path).isascii() else None
+    return cv2.imdecode(np.fromfile(path, np.uint8), flags) if image is None else image
+
+
 def _stretch(image: np.ndarray) -> NDArray[np.uint8]:
     """Map the darkest value to 0 and the brightest to 255, linearly and alike for all channels.
 
     A value counts only if a neighbour is as extreme. So a sensor's dead pixel cannot flatten the image, while an
     object of two pixels keeps its contrast, which a percentile would clip.
     """
-    values = image.astype(np.float32)
-    finite = np.isfinite(values)
-    if not finite.all():  # what a float TIFF holds where it has no data
-        values[~finite] = values[finite].min() if finite.any() else 0
-    pairs = ((values[1:], values[:-1]), (values[:, 1:], values[:, :-1]))
-    low = min(np.maximum(*pair).min(initial=np.inf) for pair in pairs)
-    high = max(np.minimum(*pair).max(initial=-np.inf) for pair in pairs)
+    rows = max(_BAND_PIXELS // image.shape[1], 1)  # in bands, since a whole mosaic in float32 takes gigabytes
+    tops = range(0, len(image), rows)
+    least = min(_floats(image[top : top + rows], np.inf).min() for top in tops)
+    least = least if np.isfinite(least) else 0
+    low, high, most = np.inf, -np.inf, least
+    for top in tops:
+        values = _floats(image[top : top + rows + 1], least)
+        most = max(most, values.max())
+        for pair in ((values[1:], values[:-1]), (values[:, 1:], values[:, :-1])):
+            low = min(low, np.maximum(*pair).min(initial=np.inf))
+            high = max(high, np.minimum(*pair).max(initial=-np.inf))
     if high <= low:
-        low, high = values.min(), values.max()
-    values -= low
-    values *= 255 / (high - low) if high > low else 0
-    return values.round(out=values).clip(0, 255, out=values).astype(np.uint8)
+        low, high = least, most
+    stretched = np.empty(image.shape, np.uint8)
+    for top in tops:
+        values = (_floats(image[top : top + rows], least) - low) * (255 / (high - low) if high > low else 0)
+        stretched[top : top + rows] = values.round(out=values).clip(0, 255, out=values)
+    return stretched
+
+
+def _floats(pixels: np.ndarray, hole: float) -> NDArray[np.float32]:
+    """The values, with `hole` in place of the NaN or infinity that a float TIFF holds where it has no data."""
+    values = pixels.astype(np.float32)
+    values[~np.isfinite(values)] = hole
+    return values
 
 
 def _three_channels(image: np.ndarray) -> NDArray[np.uint8]:

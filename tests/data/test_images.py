@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
+from fastuav.data import images as reader
 from fastuav.data.images import image_size, list_images, read_image, resize, scaled_size, to_bgr8, write_image
 from fastuav.errors import InputError
 from tests.support.labels import write, write_images
@@ -125,6 +126,44 @@ def test_a_huge_header_is_refused_before_decoding(tmp_path):
     write(tmp_path / "a.png", data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:])
     with pytest.raises(InputError, match=r"a\.png.*200,000 x 200,000"):
         read_image(tmp_path / "a.png")
+
+
+@pytest.mark.parametrize("suffix", [".jpg", ".png", ".tif"])
+def test_a_header_of_20_000_by_20_000_is_within_the_limit_and_one_of_60_000_is_not(tmp_path, suffix):
+    path = tmp_path / f"a{suffix}"
+    Image.new("L", (777, 777)).save(path)
+    clean = path.read_bytes()
+
+    def claiming(side):
+        if suffix == ".png":
+            header = b"IHDR" + struct.pack(">II", side, side) + clean[24:29]
+            return write(path, clean[:12] + header + struct.pack(">I", zlib.crc32(header)) + clean[33:])
+        order = ">H" if suffix == ".jpg" else "<H"
+        return write(path, clean.replace(struct.pack(order, 777), struct.pack(order, side)))
+
+    assert image_size(claiming(20_000)) == (20_000, 20_000)
+    with pytest.raises(InputError, match="60,000 x 60,000"):
+        read_image(claiming(60_000))
+
+
+@pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.tif", "모자이크.png"])
+def test_a_mosaic_is_read_as_a_small_image_is(tmp_path, name, monkeypatch):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.fromarray(smooth()).save(tmp_path / name, exif=exif)
+    expected, data = read_image(tmp_path / name), (tmp_path / name).read_bytes()
+    monkeypatch.setattr(reader, "_MOSAIC_PIXELS", 0)
+    np.testing.assert_array_equal(read_image(tmp_path / name), expected)
+    with pytest.raises(InputError, match="cut short"):
+        read_image(write(tmp_path / name, data[: len(data) * 9 // 10]))
+
+
+def test_stretching_in_bands_changes_nothing(monkeypatch):
+    frame = np.random.default_rng(0).integers(7000, 7020, (50, 20, 3), np.uint16)
+    frame[9:11, 4], frame[30, 9] = 7400, 65535  # an object on the border of two bands, and a dead pixel
+    expected = to_bgr8(frame)
+    monkeypatch.setattr(reader, "_BAND_PIXELS", 200)
+    np.testing.assert_array_equal(to_bgr8(frame), expected)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

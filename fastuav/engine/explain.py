@@ -1,0 +1,158 @@
+"""Pictures of what a network does with one image."""
+
+import math
+from dataclasses import replace
+from pathlib import Path
+
+import cv2
+import numpy as np
+import torch
+
+from fastuav.console import notice
+from fastuav.data.images import read_image, to_bgr8
+from fastuav.detections import Detections
+from fastuav.engine.config import ExplainConfig
+from fastuav.engine.devices import pick_device
+from fastuav.engine.files import output_folder, refuse_existing, write_atomically
+from fastuav.engine.frames import Image, load_frame
+from fastuav.engine.network import Rules
+from fastuav.engine.predictor import Predictor
+from fastuav.engine.weights import Weights
+from fastuav.errors import InputError
+from fastuav.models.architecture import padded
+from fastuav.ops.mosaic import FILL, normalise
+from fastuav.plots.chart import Picture
+from fastuav.plots.inner import asff_weights, heat_maps, sampling_points
+from fastuav.plots.probe import Probe, probe
+from fastuav.plots.window import Window, centres
+from fastuav.plots.zooms import zoomed_detections
+
+_KINDS = "detections", "heat-maps", "asff", "dysample"
+_MAX_HEAT_MAPS = 11  # with that of all classes, six rows of two
+_HEAT_MAPS_OF_NOTHING = 3
+_LONGEST_STEM = 50  # so that a name fits the file system, whatever its letters
+
+
+def explain(
+    weights: Weights,
+    image: str | Image,
+    config: ExplainConfig,
+    out: str | Path | None,
+    against: Weights | None,
+    names: tuple[str, str],
+) -> list[Path]:
+    """Write the pictures that these weights have something for, and return their files. `names` label the weights."""
+    source = image if isinstance(image, np.ndarray) else Path(image)
+    pixels = read_image(source) if isinstance(source, Path) else to_bgr8(source)
+    name = source if isinstance(source, Path) else Path("image")
+    whole = Window(0, 0, pixels.shape[1], pixels.shape[0])
+    region = None if config.region is None else _parse_region(config.region, whole)
+    device = pick_device(config.device)
+    folder = output_folder(out, "explain")
+    files = {kind: folder / f"{name.stem[:_LONGEST_STEM]}-{kind}.png" for kind in _KINDS}
+    for file in files.values():
+        refuse_existing(file)
+
+    results = [_detect(each, source, pixels, config, device) for each in (weights, against) if each]
+    notes = [f"{name.name}, scores above {config.conf:g}"]
+    pictures = {"detections": zoomed_detections(pixels, results, names[: len(results)], region, notes)}
+
+    config = config.for_weights(weights.imgsz, weights.tile)
+    assert config.imgsz
+    found, window, view = results[0], region or whole, whole
+    if config.tile:
+        centre = (region or whole.busiest(centres(found.xyxy), found.scores, config.imgsz)).centre
+        view = whole.part(centre, config.imgsz)
+        window = view.part(centre, window.size)
+        seen_pixels = pixels[int(view.top) : int(view.bottom), int(view.left) : int(view.right)]
+        notes = [f"{name.name}, the tile at {view}, by {names[0]}"]
+        if view != whole:
+            notice(f"These weights work on tiles, so their inner values are those of one: {view}. --region moves it.")
+    else:
+        seen_pixels = load_frame(source, config.imgsz).pixels
+        notes = [f"{name.name} at {config.imgsz} px, by {names[0]}"]
+    if region:
+        notes.append(f"Shown: pixels {window}")
+    inputs, canvas = _letterbox(seen_pixels, view)
+    seen = probe(weights.model, inputs.to(device), canvas)
+    if any(logits.isnan().any() for logits in seen.class_logits):
+        raise InputError(
+            f"{names[0]} gives scores that are not numbers, so there is nothing to draw; use other weights"
+        )
+    pictures |= _inner_pictures(pixels, window, seen, found, notes)
+
+    for kind, picture in pictures.items():
+        write_atomically(files[kind], cv2.imencode(".png", picture)[1].tobytes())
+    notice(f"Wrote {', '.join(files[kind].name for kind in pictures)} in {folder}")
+    return [files[kind] for kind in pictures]
+
+
+def _parse_region(text: str, whole: Window) -> Window:
+    """The part of the region that lies in the image, in whole pixels."""
+    try:
+        left, top, right, bottom = map(float, text.strip("()[]").split(","))  # from Python, a tuple will do
+        region = Window(math.floor(left), math.floor(top), math.ceil(right), math.ceil(bottom))
+    except (ValueError, OverflowError):
+        raise InputError(f"region must be left,top,right,bottom in pixels, such as 0,0,200,100; got {text!r}") from None
+    region = Window(*map(max, region[:2], whole[:2]), *map(min, region[2:], whole[2:]))
+    if region.left >= region.right or region.top >= region.bottom:
+        raise InputError(
+            f"the region {text} holds none of the image, which is {whole}; give left,top,right,bottom within that"
+        )
+    return region
+
+
+def _detect(weights: Weights, image: Image, pixels: Picture, config: ExplainConfig, device: torch.device) -> Detections:
+    """What `predict` finds, with the size and the tiling that these weights were trained for."""
+    config = config.for_weights(weights.imgsz, weights.tile)
+    predictor = Predictor(weights, device, config.precision, config.batch)
+    rules = Rules(config.conf, config.iou, every_class=False, max_det=None)
+    [found] = predictor([load_frame(pixels if config.tile else image, config.long_side)], config, rules)
+    return found
+
+
+def _letterbox(pixels: Picture, view: Window) -> tuple[torch.Tensor, Window]:
+    """The network's input for `pixels`, which show `view`, and the window that this input covers with its padding."""
+    size = np.array(pixels.shape[1::-1])
+    before = (padded(size) - size) // 2
+    after = padded(size) - size - before
+    canvas = np.pad(pixels[..., ::-1], [(before[1], after[1]), (before[0], after[0]), (0, 0)], constant_values=FILL)
+    scale = view.size / size
+    covered = Window(*(view[:2] - before * scale).tolist(), *(view[2:] + after * scale).tolist())
+    return normalise(torch.from_numpy(canvas[None]), torch.float32), covered
+
+
+def _inner_pictures(
+    pixels: Picture, window: Window, seen: Probe, found: Detections, notes: list[str]
+) -> dict[str, Picture]:
+    inside = window.holds(centres(found.xyxy))
+    found = replace(found, xyxy=found.xyxy[inside], scores=found.scores[inside], class_ids=found.class_ids[inside])
+    pictures = {}
+    if seen.class_logits:
+        pictures["heat-maps"] = _heat_maps(pixels, window, seen, found, notes)
+    else:
+        notice("Left out the heat maps: this model has no head of fastuav's.")
+    if seen.blends:
+        pictures["asff"] = asff_weights(pixels, window, seen, notes)
+    else:
+        notice("Left out ASFF's weights: this model has no ASFF layer of fastuav's.")
+    if seen.samplings:
+        pictures["dysample"] = sampling_points(pixels, window, seen, found, notes)
+    else:
+        notice("Left out DySample's points: this model has no DySample layer of fastuav's.")
+    return pictures
+
+
+def _heat_maps(pixels: Picture, window: Window, seen: Probe, found: Detections, notes: list[str]) -> Picture:
+    """Of the classes found, commonest first, or else of those that came nearest."""
+    counts = np.bincount(found.class_ids, minlength=len(found.classes))
+    present = np.count_nonzero(counts)
+    chosen = np.lexsort((-seen.peaks(window), -counts))[: min(present, _MAX_HEAT_MAPS) or _HEAT_MAPS_OF_NOTHING]
+    remarks = []
+    if not present:
+        remarks = ["Nothing was found, so the heat maps are of the classes that score highest, on a shorter scale."]
+    elif present > len(chosen):
+        remarks = [f"Left out the heat maps of the {present - len(chosen):,} rarest of the {present:,} classes found."]
+    for remark in remarks:
+        notice(remark)
+    return heat_maps(pixels, window, seen, found, chosen.tolist(), notes + remarks)

@@ -7,13 +7,12 @@ from typing import Self
 import torch
 
 from fastuav.console import notice
-from fastuav.data.dataset import match_names
 from fastuav.engine.tensor_file import load_tensors, save_tensors
+from fastuav.engine.transfer import transfer
 from fastuav.errors import InputError
+from fastuav.interop.yolov8_file import SUFFIXES, fit_class_towers, read_yolov8, was_fused
 from fastuav.models.yolo import YOLO, create_model
 from fastuav.ops.mosaic import FILL
-
-_SHARED_LAYERS = 16  # with and without P2, the layers before this one are the same
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -47,12 +46,19 @@ class Weights:
 
     @classmethod
     def load(cls, path: str | Path) -> Self:
-        if Path(path).suffix == ".pt":
-            raise InputError(f"{path}: .pt files are not read; give a .safetensors file that `fastuav train` wrote")
-        tensors, description = load_tensors(Path(path).expanduser(), "weights")
+        """Read a file of ours, or a YOLOv8 `.pt` file of Ultralytics."""
+        with torch.random.fork_rng(devices=[]):  # the caller's random state stays as it was
+            if Path(path).suffix.lower() not in SUFFIXES:
+                return cls._load_ours(Path(path).expanduser())
+            model, classes, imgsz = read_yolov8(Path(path).expanduser())
+        return cls(model=model, classes=classes, category_ids=tuple(range(len(classes))), imgsz=imgsz)
+
+    @classmethod
+    def _load_ours(cls, path: Path) -> Self:
+        tensors, description = load_tensors(path, "weights")
         try:
-            with torch.random.fork_rng(devices=[]):  # the caller's random state stays as it was
-                model = create_model(description["model"], len(description["classes"]))
+            model = create_model(description["model"], len(description["classes"]))
+            fit_class_towers(model, tensors)
             model.load_state_dict(tensors)
             return cls(
                 model=model.eval(),
@@ -62,36 +68,14 @@ class Weights:
                 tile=description["preprocessing"].get("tile", False),
                 trained_on=description["trained_on"],
             )
-        except (KeyError, TypeError, RuntimeError) as error:
+        except (KeyError, IndexError, TypeError, RuntimeError) as error:
             raise InputError(f"{path} is damaged: its tensors and its description do not agree") from error
 
     def start(self, model: YOLO, classes: tuple[str, ...]) -> None:
-        """Copy into `model` every tensor that has the same place and shape there, and say how many did."""
-        if model.architecture.base != self.model.architecture.base:
-            raise InputError(
-                f"weights of {self.model.architecture.name} cannot start {model.architecture.name}, "
-                "which is another size; choose a model of the same size, or leave the weights out"
+        """Copy into `model` every tensor that has a counterpart there, start its new parts, and say what was done."""
+        notice(transfer(self.model, self.classes, model, classes))
+        if was_fused(self.model):
+            notice(
+                "These weights were fused, which lost their batch norms, so training starts far from where they are. "
+                "The best.pt of the run that made them is a better start."
             )
-        head = len(model.model) - 1
-        unfit = []
-        if model.architecture.p2 != self.model.architecture.p2:
-            unfit = ["asff.", *(f"model.{index}." for index in range(_SHARED_LAYERS, head + 1))]
-        outputs = tuple(f"model.{head}.cv3.{level}.2." for level in range(len(model.strides)))
-        places = torch.from_numpy(match_names(classes, self.classes))
-        wanted = model.state_dict()
-        fitting = {}
-        for name, tensor in self.model.state_dict().items():
-            if name not in wanted or name.startswith(tuple(unfit)):
-                continue
-            if name.startswith(outputs) and tensor.shape[1:] == wanted[name].shape[1:]:  # a row for each class
-                tensor = torch.where(
-                    (places >= 0).view(-1, *[1] * (tensor.ndim - 1)), tensor.cpu()[places], wanted[name]
-                )
-            if tensor.shape == wanted[name].shape:
-                fitting[name] = tensor
-        model.load_state_dict(fitting, strict=False)
-        new = ", ".join(name for name, place in zip(classes, places, strict=True) if place < 0)
-        notice(
-            f"Starting from {len(fitting)} of {len(wanted)} tensors of trained {self.model.architecture.name}."
-            + f" New classes: {new}." * bool(new)
-        )

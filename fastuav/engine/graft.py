@@ -1,0 +1,105 @@
+"""Setting a new part between trained ones so that it first gives what they are used to.
+
+Its random weights are made faint, not zero, so that each has a gradient from the first step. Where a batch norm must
+pass a map on, it needs that map's mean and variance; they are estimated from the norm that made the map.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+_FAINT = 0.05
+"""What is left of random weights."""
+_OTHER_LEVELS_LOGIT = -4.0
+"""Gives each of an ASFF's other levels a share of under 2%."""
+_STRAIGHT = 3.0
+"""Around this input, SiLU is nearly a straight line."""
+
+
+def like_nearest(dysample: Any) -> None:
+    """Shift each sample to the centre of its own pixel."""
+    dysample.offset.bias.copy_(-4 * dysample.init_pos.flatten())
+
+
+def favour_known_levels(asff: Any, trained: Any) -> None:
+    """Weigh the levels as `trained` does, an ASFF with or without P2. Where that is None, pass the own level on."""
+    weight, bias = asff.logits.weight.mul_(_FAINT), asff.logits.bias.fill_(_OTHER_LEVELS_LOGIT)
+    bias[asff.level] = 0
+    if trained is not None:
+        levels, inputs = map(min, weight.shape[:2], trained.logits.weight.shape[:2])
+        weight[-levels:, -inputs:] = trained.logits.weight[-levels:, -inputs:]
+        bias[-levels:] = trained.logits.bias[-levels:]
+
+
+def like_conv(msconv: Any, trained: Any) -> None:
+    """Put a trained 3x3 `Conv` into the branch that is not dilated, and let that branch through."""
+    branch, norm = msconv.dilated[0], trained.bn
+    branch.conv.weight.copy_(trained.conv.weight)
+    branch.bn.running_mean.copy_(norm.running_mean)
+    branch.bn.running_var.copy_(norm.running_var)
+    msconv.fc2.weight.mul_(_FAINT)
+    msconv.fc2.bias.zero_()  # so the attention halves every channel
+    variance = (norm.running_var / (norm.running_var + norm.eps) / 4).to(branch.bn.weight)
+    gain, shift = (each.to(variance) for each in (2 * norm.weight, norm.bias))
+    _pass_on(msconv.project, branch.conv.out_channels, torch.zeros_like(variance), variance, gain, shift)
+
+
+def bridge(c2f: Any, trained: Any) -> None:
+    """Make a `C2f` give nearly its last inputs, which the `Conv` `trained` made.
+
+    They go through two SiLUs, which cannot be undone. The first is met where it is straight, and before the second,
+    each channel gets the gain and shift that come closest.
+    """
+    values = _typical_outputs(trained)
+    ones = torch.ones_like(values[:, 0])
+    first = c2f.cv1.conv.in_channels - len(values)
+    _pass_on(c2f.cv1, first, values.mean(1), values.var(1), ones, _STRAIGHT * ones)
+    lifted = F.silu(values + _STRAIGHT)
+
+    gains, shifts = torch.cartesian_prod(torch.linspace(0.8, 2, 13), torch.linspace(-0.4, 0.4, 17)).to(values).T
+    shifts = shifts - gains * F.silu(_STRAIGHT * ones[0])
+    errors = (F.silu(lifted[..., None] * gains + shifts) - values[..., None]).square().sum(1)
+    best = errors.argmin(1)
+    _pass_on(c2f.cv2, 0, lifted.mean(1), lifted.var(1), gains[best], shifts[best])
+
+
+def resized_tower(trained: Any, new: Any) -> dict[str, Tensor]:
+    """The state of a head's tower at the width of `new`: its most telling channels, or all and some of `new`'s."""
+    state = {name: tensor.clone() for name, tensor in trained.state_dict().items()}
+    fresh, width = new.state_dict(), new[2].in_channels
+    for index, reader in (1, "2.weight"), (0, "1.conv.weight"):
+        values, weight = _typical_outputs(trained[index]), state[reader]
+        order = (values.std(1) * weight.square().sum((0, 2, 3)).sqrt()).argsort(descending=True, stable=True)
+        kept, dropped = order[:width].sort().values, order[width:]
+
+        lost = weight[:, dropped].sum((2, 3)) @ values[dropped].mean(1)  # what those channels added on average
+        if index:
+            state["2.bias"] += lost
+        else:
+            state["1.bn.running_mean"] -= lost
+        faint = _FAINT * fresh[reader][:1, len(kept) :].to(weight).expand(len(weight), -1, -1, -1)
+        state[reader] = torch.cat([weight[:, kept], faint], 1)
+        for name, tensor in state.items():
+            if name.startswith(f"{index}.") and tensor.ndim:
+                added = fresh[name][len(kept) :].to(tensor)
+                state[name] = torch.cat([tensor[kept], added[:, : tensor.shape[1]] if tensor.ndim > 1 else added])
+    return state
+
+
+def _typical_outputs(conv: Any) -> Tensor:
+    """(C, 64) values that stand for each channel's, if what its batch norm reads is Gaussian."""
+    norm = conv.bn
+    quantiles = torch.special.ndtri((torch.arange(64).to(norm.weight) + 0.5) / 64)
+    spread = norm.weight * (norm.running_var / (norm.running_var + norm.eps)).sqrt()
+    return F.silu(spread[:, None] * quantiles + norm.bias[:, None])
+
+
+def _pass_on(conv: Any, first: int, mean: Tensor, variance: Tensor, gain: Tensor, shift: Tensor) -> None:
+    """Make a 1x1 `Conv` give `silu(gain * x + shift)` of its channels x from `first` on, in training as well."""
+    conv.conv.weight.mul_(_FAINT)[:, first : first + len(mean), 0, 0].diagonal().fill_(1)
+    conv.bn.running_mean.copy_(mean)
+    conv.bn.running_var.copy_(variance)
+    conv.bn.weight.copy_(gain * (variance + conv.bn.eps).sqrt())
+    conv.bn.bias.copy_(gain * mean + shift)

@@ -1,5 +1,7 @@
 """Notices and progress bars. Both go to standard error, which leaves standard output to results."""
 
+from typing import Any, Self
+
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, ProgressColumn, Task, TextColumn, TimeRemainingColumn
 from rich.text import Text
@@ -32,3 +34,31 @@ def image_progress() -> Progress:
         speed_estimate_period=120,
         disable=not (stderr.is_terminal or stderr.is_jupyter),
     )
+
+
+class Tally:
+    """Bars for prediction: one for `images` (None if their number is unknown), and one for the video at hand."""
+
+    def __init__(self, images: int | None, shown: bool) -> None:
+        self._bars = image_progress() if shown else None
+        if self._bars:
+            self._images = self._bars.add_task("predicting", total=images, visible=images != 0)
+            self._frames = self._bars.add_task("", visible=False)
+
+    def __enter__(self) -> Self:
+        if self._bars:
+            self._bars.__enter__()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        if self._bars:
+            self._bars.__exit__(*error)
+
+    def begin_video(self, name: str, frames: int | None) -> None:
+        if self._bars:
+            self._bars.remove_task(self._frames)
+            self._frames = self._bars.add_task(name[-40:], total=frames)
+
+    def advance(self, in_video: bool) -> None:
+        if self._bars:
+            self._bars.advance(self._frames if in_video else self._images)

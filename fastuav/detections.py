@@ -1,13 +1,35 @@
-"""What a detector found in one image."""
+"""What a detector found in one image, as arrays, as a picture and in other tools' formats."""
 
-from dataclasses import dataclass
+import csv
+import io
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
+
+from fastuav.errors import InputError
+
+if TYPE_CHECKING:
+    import supervision
+
+UNSCORED = -1
+"""The class id of a category that is no class, such as VisDrone's 0 and 11. It only uses up rows of VisDrone's cap."""
+
+VISDRONE_CLASSES = (
+    "pedestrian", "people", "bicycle", "car", "van", "truck", "tricycle", "awning-tricycle", "bus", "motor",
+)  # fmt: skip
+"""Its categories 1 to 10."""
+
+_COLUMNS = ("source", "frame", "time", "class_id", "class", "score", "x1", "y1", "x2", "y2")
+_FORMULA_STARTS = ("=", "+", "-", "@")
+_NOTEBOOK_SIDE = 1600
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Detections:
     """The boxes found in one image. A detector gives them in order of falling score."""
 
@@ -18,8 +40,174 @@ class Detections:
     class_ids: NDArray[np.int64]
     """(N,) indices into `classes`."""
     classes: tuple[str, ...] = ()
+    category_ids: tuple[int | str, ...] = ()
+    """Each class's id in the labels that the detector was trained on."""
     path: Path | None = None
-    """The image's file, if it came from one."""
+    """The image's or the video's file, if it came from one."""
+    source: str | None = None
+    """The name of the camera or stream, if it came from one."""
+    size: tuple[int, int] | None = None
+    """The image's (width, height)."""
+    frame: int | None = None
+    """Its number in its video, from 0."""
+    time: float | None = None
+    """Seconds since the video's first frame."""
+    live: bool = False
+    """Whether frames were passed over as needed to keep up with their source."""
+    load_image: Callable[[], NDArray[np.uint8] | None] | None = None
+    """Gives the image, or None once it is gone, so that a result need not hold its pixels."""
 
     def __len__(self) -> int:
         return len(self.scores)
+
+    def __getitem__(self, which: ArrayLike | slice) -> Self:
+        """Some of the boxes, by a mask, indices or a slice: `found[found.scores > 0.5]`."""
+        rows = np.arange(len(self))[which].reshape(-1)  # type: ignore[index]
+        return replace(self, xyxy=self.xyxy[rows], scores=self.scores[rows], class_ids=self.class_ids[rows])
+
+    def __repr__(self) -> str:
+        counts = Counter(self.names).most_common()
+        parts = [f"{count} {name}" for name, count in counts[:5]] + ["..."] * (len(counts) > 5)
+        place = f" in {self._origin}" * bool(self._origin) + f", frame {self.frame}" * (self.frame is not None)
+        return f"<Detections{place}: {', '.join(parts) or 'none'}>"
+
+    @property
+    def names(self) -> list[str]:
+        """Each box's class."""
+        return [self.classes[i] if 0 <= i < len(self.classes) else str(i) for i in self.class_ids.tolist()]
+
+    @property
+    def _origin(self) -> str | None:
+        return str(self.path) if self.path else self.source
+
+    def image(self) -> NDArray[np.uint8]:
+        """A copy of the upright, full-size image: (H, W, 3) BGR."""
+        return self._pixels().copy()
+
+    def _pixels(self) -> NDArray[np.uint8]:
+        if self.load_image is None or (pixels := self.load_image()) is None:
+            raise InputError(
+                "this result has no image: only the newest frames of a camera, stream or generator are kept;"
+                " draw each result as `stream` gives it, or pass the image to `draw`"
+            )
+        if self.size not in (None, pixels.shape[1::-1]):
+            raise InputError(f"{self._origin} has changed since these boxes were found in it; predict again")
+        return pixels
+
+    def draw(self, image: NDArray[np.uint8] | None = None) -> NDArray[np.uint8]:
+        """A BGR copy of its own image, or of `image`, with the boxes and a legend."""
+        from fastuav.draw import draw_boxes  # late: it imports OpenCV
+
+        pixels = self._pixels() if image is None else image
+        classes = self.classes or [str(i) for i in range(self.class_ids.max(initial=0) + 1)]
+        return draw_boxes(pixels, self.xyxy, self.class_ids, classes, self.scores, steady=self.frame is not None)
+
+    def save(self, path: str | Path) -> Path:
+        """Write what `draw` gives to a new .jpg or .png file."""
+        from fastuav.draw import encode
+
+        path = Path(path).expanduser()
+        content = encode(self.draw(), path)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with path.open("xb") as file:
+                file.write(content)
+        except FileExistsError:
+            raise InputError(f"{path} exists and would be overwritten; choose another name") from None
+        return path
+
+    def _repr_png_(self) -> bytes | None:
+        """A notebook's picture. A large image is shrunk before it is drawn on, so that thin lines survive."""
+        from fastuav.draw import encode, shrink
+
+        try:
+            pixels, scale = shrink(self._pixels(), _NOTEBOOK_SIDE)
+        except InputError:
+            return None  # the notebook shows the text instead
+        return encode(replace(self, xyxy=self.xyxy * scale).draw(pixels), Path("picture.png"))
+
+    def to_records(self) -> list[dict[str, Any]]:
+        """A dict of plain values for each box, with the keys that `to_csv` has for columns."""
+        place = self._origin, self.frame, None if self.time is None else round(self.time, 6)
+        boxes = zip(self.class_ids.tolist(), self.names, self._short_scores(), self._corners().tolist(), strict=True)
+        return [dict(zip(_COLUMNS, (*place, *labels, *corners), strict=True)) for *labels, corners in boxes]
+
+    def to_csv(self, header: bool = True) -> str:
+        """A row for each box. Text that a spreadsheet would run as a formula gets an apostrophe in front."""
+        table = io.StringIO()
+        rows = csv.writer(table, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
+        table.write(f"{','.join(_COLUMNS)}\n" * header)
+        rows.writerows(map(_as_cell, record.values()) for record in self.to_records())
+        return table.getvalue()
+
+    def to_coco(
+        self, image_id: int | str | None = None, category_ids: Sequence[int | str] | None = None
+    ) -> list[dict[str, Any]]:
+        """Its part of a COCO results file. The image's id defaults to its file's stem, or STEM/FRAME in a video."""
+        if image_id is None:
+            image_id = frame_id(self.path.stem if self.path else "image", self.frame)
+        return [
+            {"image_id": image_id, "category_id": category, "bbox": xywh, "score": score}
+            for xywh, score, category in self._by_falling_score(category_ids)
+        ]
+
+    def to_visdrone(self, category_ids: Sequence[int | str] | None = None) -> str:
+        """Its VisDrone result file, or a frame's rows of a video's: those start with its number from 1, and -1."""
+        names = [name.casefold() for name in self.classes]
+        if category_ids is None and set(names) <= set(VISDRONE_CLASSES):
+            # Weights that were trained on a converted copy of VisDrone number its classes in another way.
+            category_ids = [VISDRONE_CLASSES.index(name) + 1 for name in names]
+        start = "" if self.frame is None else f"{self.frame + 1},-1,"
+        return "".join(
+            f"{start}{','.join(map(str, xywh))},{score},{category},-1,-1\n"
+            for xywh, score, category in self._by_falling_score(category_ids)
+        )
+
+    def to_yolo(self, scores: bool = False) -> str:
+        """Its YOLO label file: the class, then the centre and size as shares of the image's, then perhaps the score."""
+        if self.size is None:
+            raise InputError("YOLO rows are shares of the image's size; make the Detections with size=(width, height)")
+        low, high = np.hsplit(self._corners(), 2)
+        shares = np.hstack([(low + high) / 2, high - low]) / (self.size * 2)
+        return "".join(
+            f"{class_id} {' '.join(f'{share:.7f}' for share in box)}{f' {score}' * scores}\n"
+            for class_id, box, score in zip(self.class_ids.tolist(), shares.tolist(), self._short_scores(), strict=True)
+        )
+
+    def to_supervision(self) -> "supervision.Detections":
+        """A copy for the trackers and annotators that build on the `supervision` package, which must be installed."""
+        import supervision
+
+        return supervision.Detections(
+            xyxy=self.xyxy.reshape(-1, 4).astype(np.float32),
+            confidence=self.scores.astype(np.float32),
+            class_id=self.class_ids.copy(),
+            data={"class_name": np.array(self.names, str)},
+        )
+
+    def _corners(self) -> NDArray[np.float64]:
+        return self.xyxy.reshape(-1, 4).astype(np.float64).round(4)
+
+    def _short_scores(self) -> list[float]:
+        """The shortest decimals that tell scores from their neighbours: fewer digits make ties, which change AP."""
+        return self.scores.astype(str).astype(np.float64).tolist()
+
+    def _by_falling_score(
+        self, category_ids: Sequence[int | str] | None
+    ) -> Iterator[tuple[list[float], float, int | str]]:
+        """Left, top, width and height, score and category. VisDrone's toolkit counts only the first 500 rows."""
+        order = np.argsort(-self.scores, kind="stable")
+        ranked = self[order[self.class_ids[order] != UNSCORED]]
+        low, high = np.hsplit(ranked._corners(), 2)
+        table = category_ids or self.category_ids
+        categories = [table[i] if table else i for i in ranked.class_ids.tolist()]
+        return zip(np.hstack([low, high - low]).round(4).tolist(), ranked._short_scores(), categories, strict=True)
+
+
+def frame_id(name: str, frame: int | None) -> str:
+    """What an image, or a frame of a video, is called in results. No file's stem has a slash."""
+    return name if frame is None else f"{name}/{frame:06d}"
+
+
+def _as_cell(value: object) -> object:
+    return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(_FORMULA_STARTS) else value

@@ -1,15 +1,21 @@
 """Drawing boxes so that hundreds of tiny ones stay legible: thin lines, a legend, and captions only where they fit."""
 
 import colorsys
+from collections import Counter
 from collections.abc import Sequence
 from functools import lru_cache
+from pathlib import Path
 
 import cv2
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from PIL import Image, ImageDraw, ImageFont
 
+from fastuav.errors import InputError
+
 Colour = tuple[int, int, int]
+Place = tuple[int, int, int, int]
+"""Left, top, right and bottom."""
 
 # BGR. Bright and far apart, since aerial scenes are mostly grey, green and brown.
 _PALETTE: tuple[Colour, ...] = (
@@ -36,8 +42,12 @@ def draw_boxes(
     classes: Sequence[str],
     scores: ArrayLike | None = None,
     ignored_xyxy: ArrayLike | None = None,
+    steady: bool = False,
 ) -> NDArray[np.uint8]:
-    """A copy of the (H, W, 3) image with (N, 4) boxes in its pixels, and with ignored regions shaded."""
+    """A copy of the (H, W, 3) image with (N, 4) boxes in its pixels, and with ignored regions shaded.
+
+    `steady` is for the frames of a video: the legend keeps to one corner, and its rows to one order.
+    """
     canvas = np.array(image_bgr, order="C")
     height, width = canvas.shape[:2]
     boxes = _whole_pixels(xyxy, width, height)
@@ -47,31 +57,46 @@ def draw_boxes(
 
     for left, top, right, bottom in regions:
         canvas[top:bottom, left:right] = image_bgr[top:bottom, left:right] // 2 + 40
-    for box in regions:
-        _outline(canvas, box, _GREY, 1)
-    thickest = max(1, round(max(width, height) / 900))
-    for box, class_id in reversed(list(zip(boxes, ids, strict=True))):  # the first, and surest, end up on top
-        _outline(canvas, box, class_colour(class_id), min(thickest, max(1, min(box[2:] - box[:2]) // 10)))
+    _outline(canvas, regions, [_GREY] * len(regions), 1)
+    _outline(canvas, boxes, [class_colour(class_id) for class_id in ids], max(1, round(max(width, height) / 900)))
 
-    taken = np.zeros((height, width), bool)
-    for left, top, right, bottom in boxes:
-        taken[top:bottom, left:right] = True
-    counts = zip(*np.unique(np.array(ids, np.int64), return_counts=True), strict=True)
-    rows = [(f"{classes[index]}: {count}", class_colour(index)) for index, count in sorted(counts, key=lambda c: -c[1])]
-    if len(rows) > _MAX_LEGEND_ROWS:
-        rows[_MAX_LEGEND_ROWS - 1 :] = [(f"{len(rows) - _MAX_LEGEND_ROWS + 1} more classes", _GREY)]
-    _legend(canvas, taken, rows + ([(f"ignored: {len(regions)}", _GREY)] if len(regions) else []), text_size)
+    counts = Counter(sorted(ids)).most_common()
+    shown = counts if len(counts) <= _MAX_LEGEND_ROWS else counts[: _MAX_LEGEND_ROWS - 1]
+    rows = [(f"{classes[i]}: {count}", class_colour(i)) for i, count in (sorted(shown) if steady else shown)]
+    rows += [(f"{len(counts) - len(shown)} more classes", _GREY)] * (len(counts) > len(shown))
+    rows += [(f"ignored: {len(regions)}", _GREY)] * (len(regions) > 0)
+    taken = np.vstack([boxes, *_legend(canvas, boxes, rows, text_size, steady)])
 
     if len(boxes) <= _MAX_CAPTIONED_BOXES:
         suffixes = [""] * len(ids) if scores is None else [f" {score:.2f}" for score in np.asarray(scores)]
         for box, class_id, suffix in zip(boxes, ids, suffixes, strict=True):
             label = render_text(classes[class_id] + suffix, text_size, (0, 0, 0), class_colour(class_id))
-            _caption(canvas, taken, box, label)
+            taken = np.vstack([taken, *_caption(canvas, taken, box, label)])
     return canvas
 
 
+def shrink(image: NDArray[np.uint8], long_side: int) -> tuple[NDArray[np.uint8], float]:
+    """The image with no side longer than `long_side`, and the factor that it was scaled by."""
+    scale = min(1, long_side / max(image.shape[:2]))
+    size = [max(1, round(side * scale)) for side in image.shape[1::-1]]
+    return np.asarray(cv2.resize(image, size, interpolation=cv2.INTER_AREA)), scale
+
+
+def encode(drawing: NDArray[np.uint8], path: Path) -> bytes:
+    """A drawing as the content of `path`. A JPEG keeps colour at full resolution, or thin lines would turn grey."""
+    suffix = path.suffix.lower()
+    if suffix not in (".jpg", ".jpeg", ".png"):
+        raise InputError(f"{path}: cannot write this kind of image; end the name in .jpg or .png")
+    full_colour = [cv2.IMWRITE_JPEG_QUALITY, 92, cv2.IMWRITE_JPEG_SAMPLING_FACTOR, cv2.IMWRITE_JPEG_SAMPLING_FACTOR_444]
+    encoded, data = cv2.imencode(suffix, drawing, [] if suffix == ".png" else full_colour)
+    if not encoded:
+        raise InputError(f"{path}: this format cannot hold {drawing.shape[1]:,} x {drawing.shape[0]:,} pixels")
+    return data.tobytes()
+
+
+@lru_cache(maxsize=1024)  # a video's captions repeat
 def render_text(text: str, size: int, colour: Colour, background: Colour) -> NDArray[np.uint8]:
-    """One line of text as a BGR image, `size` * 4 // 3 pixels high."""
+    """One line of text as a read-only BGR image, `size` * 4 // 3 pixels high."""
     text = " ".join(text.split())
     font = _font("".join(sorted(character for character in set(text) if not character.isascii())), size)
     margin, height = size // 4, size * 4 // 3
@@ -85,59 +110,64 @@ def _whole_pixels(xyxy: ArrayLike, width: int, height: int) -> NDArray[np.int64]
     return boxes.clip(0, (width, height, width, height)).round().astype(np.int64)
 
 
-def _outline(canvas: NDArray[np.uint8], box: NDArray[np.int64], colour: Colour, thickness: int) -> None:
-    """Draw around the box, not on it, so that an object of a few pixels can still be seen."""
-    left, top, right, bottom = box.tolist()
+def _outline(canvas: NDArray[np.uint8], boxes: NDArray[np.int64], colours: list[Colour], thickest: int) -> None:
+    """Draw around each box, not on it, so that an object of a few pixels can still be seen."""
     height, width = canvas.shape[:2]
-    for step in range(thickness):
-        corner = (max(left - 1 - step, 0), max(top - 1 - step, 0))
-        cv2.rectangle(canvas, corner, (min(right + step, width - 1), min(bottom + step, height - 1)), colour)
+    thicknesses = ((boxes[:, 2:] - boxes[:, :2]).min(axis=1) // 10).clip(1, thickest)
+    rings = boxes[:, None] + np.outer(np.arange(thickest), (-1, -1, 1, 1)) - (1, 1, 0, 0)
+    rings = rings.clip(0, (width - 1, height - 1) * 2)
+    # Backwards, so that the first, and surest, end up on top.
+    for own, thickness, colour in zip(rings[::-1].tolist(), thicknesses[::-1].tolist(), colours[::-1], strict=True):
+        for ring in own[:thickness]:
+            cv2.rectangle(canvas, ring[:2], ring[2:], colour)
 
 
-def _legend(canvas: NDArray[np.uint8], taken: NDArray[np.bool_], rows: list[tuple[str, Colour]], size: int) -> None:
-    """Put the legend in the corner where it hides least, unless it would fill a quarter of the image."""
-    if not rows:
-        return
-    lines = []
-    for text, colour in rows:
-        line = np.pad(render_text(text, size, (255, 255, 255), (0, 0, 0)), ((0, 0), (size, 0), (0, 0)))
-        line[size // 4 : size, size // 4 : size] = colour
-        lines.append(line)
-    width = max(line.shape[1] for line in lines)
-    legend = np.vstack([np.pad(line, ((0, 0), (0, width - line.shape[1]), (0, 0))) for line in lines])
-    height = len(legend)
-    if height > taken.shape[0] or width > taken.shape[1] or 4 * height * width > taken.size:
-        return
-    corners = [
-        np.s_[top : top + height, left : left + width]
-        for top in (0, taken.shape[0] - height)
-        for left in (0, taken.shape[1] - width)
-    ]
-    corner = min(corners, key=lambda corner: int(taken[corner].sum()))
-    canvas[corner] = np.maximum(canvas[corner] // 4, legend)
-    taken[corner] = True
+def _hidden(boxes: NDArray[np.int64], place: Place) -> int:
+    """How many of the boxes' pixels lie in `place`."""
+    sides = np.minimum(boxes[:, 2:], place[2:]) - np.maximum(boxes[:, :2], place[:2])
+    return int(sides.clip(0).prod(axis=1).sum())
+
+
+def _legend(
+    canvas: NDArray[np.uint8], boxes: NDArray[np.int64], rows: list[tuple[str, Colour]], size: int, steady: bool
+) -> list[Place]:
+    """Put the legend in the corner where it hides least, unless it would fill a quarter of the image. Says where."""
+    lines = [render_text(text, size, (255, 255, 255), (0, 0, 0)) for text, _ in rows]
+    height, width = sum(map(len, lines)), size + max((line.shape[1] for line in lines), default=0)
+    spare_height, spare_width = canvas.shape[0] - height, canvas.shape[1] - width
+    if not rows or min(spare_height, spare_width) < 0 or 4 * height * width > canvas[..., 0].size:
+        return []
+    legend = np.zeros((height, width, 3), np.uint8)
+    for strip, line, (_, colour) in zip(np.split(legend, len(rows)), lines, rows, strict=True):
+        strip[:, size : size + line.shape[1]] = line
+        strip[size // 4 : size, size // 4 : size] = colour
+    corners = [(left, top, left + width, top + height) for top in (0, spare_height) for left in (0, spare_width)]
+    left, top, right, bottom = corner = corners[0] if steady else min(corners, key=lambda place: _hidden(boxes, place))
+    canvas[top:bottom, left:right] = np.maximum(canvas[top:bottom, left:right] // 4, legend)
+    return [corner]
 
 
 def _caption(
-    canvas: NDArray[np.uint8], taken: NDArray[np.bool_], box: NDArray[np.int64], label: NDArray[np.uint8]
-) -> None:
-    """Put the label above or below its box, if it hides no box and no other text there."""
+    canvas: NDArray[np.uint8], taken: NDArray[np.int64], box: NDArray[np.int64], label: NDArray[np.uint8]
+) -> list[Place]:
+    """Put the label above or below its box, if it hides no box and no other text there. Says where."""
     height, width = label.shape[:2]
-    left = min(max(box[0] - 1, 0), taken.shape[1] - width)
+    left = min(max(box[0] - 1, 0), canvas.shape[1] - width)
     for top in (box[1] - 1 - height, box[3] + 1):
-        place = np.s_[top : top + height, left : left + width]
-        if left >= 0 and 0 <= top <= taken.shape[0] - height and not taken[place].any():
-            canvas[place], taken[place] = label, True
-            return
+        place = left, top, left + width, top + height
+        if left >= 0 and 0 <= top <= canvas.shape[0] - height and not _hidden(taken, place):
+            canvas[top : top + height, left : left + width] = label
+            return [place]
+    return []
 
 
 @lru_cache(maxsize=256)
 def _font(characters: str, size: int) -> ImageFont.FreeTypeFont:
-    return ImageFont.truetype(_font_file(characters), size)
+    return ImageFont.truetype(font_file(characters), size)
 
 
 @lru_cache(maxsize=256)
-def _font_file(characters: str) -> str:
+def font_file(characters: str) -> str:
     """The DejaVu Sans that Matplotlib ships or, for characters that it lacks, the installed font with most of them."""
     from matplotlib import get_data_path
 

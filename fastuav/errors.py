@@ -12,7 +12,7 @@ class InputError(ValueError):
 
 
 class UnreadableImagesError(InputError):
-    """Some of the images to predict on could not be read. The rest were finished."""
+    """Some of the images or videos to predict on could not be read to their end. The rest were finished."""
 
     results: Sequence[Any] = ()
     """Their `Detections`, where `Detector.predict` raised this."""

@@ -1,10 +1,9 @@
-"""Any tool's predictions in, and ours out, as VisDrone result files or a COCO results JSON."""
+"""Reading any tool's predictions from VisDrone result files or a COCO results JSON."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,11 +14,8 @@ from fastuav.data.folders import walk
 from fastuav.data.formats.layout import label_names
 from fastuav.data.formats.text import Rows, read_bytes
 from fastuav.data.result_checks import check_box_form, check_numbering
-from fastuav.detections import Detections
+from fastuav.detections import UNSCORED, Detections
 from fastuav.errors import InputError
-
-UNSCORED = -1
-"""The class id of a category that is no class, such as VisDrone's 0 and 11. It only uses up rows of VisDrone's cap."""
 
 MAX_JSON_BYTES = 4_000_000_000
 
@@ -27,35 +23,7 @@ _VISDRONE_UNSCORED = (0, 11)
 _VISDRONE_ROW = "left,top,width,height,score,category,-1,-1"
 _COCO_RECORD = '{"image_id": ..., "category_id": ..., "bbox": [left, top, width, height], "score": ...}'
 
-
-def visdrone_rows(detections: Detections, category_ids: Sequence[int | str]) -> str:
-    """One image's VisDrone result file. Rows go by falling score, because the toolkit counts the first 500."""
-    return "".join(
-        f"{','.join(map(str, xywh))},{score},{category},-1,-1\n"
-        for xywh, score, category in _by_falling_score(detections, category_ids)
-    )
-
-
-def coco_records(
-    detections: Detections, image_id: int | str, category_ids: Sequence[int | str]
-) -> list[dict[str, Any]]:
-    """One image's part of a COCO results JSON."""
-    return [
-        {"image_id": image_id, "category_id": category, "bbox": xywh, "score": score}
-        for xywh, score, category in _by_falling_score(detections, category_ids)
-    ]
-
-
-def _by_falling_score(
-    detections: Detections, category_ids: Sequence[int | str]
-) -> Iterator[tuple[list[float], float, int | str]]:
-    order = np.argsort(-detections.scores, kind="stable")
-    order = order[detections.class_ids[order] != UNSCORED]
-    xyxy = detections.xyxy.reshape(-1, 4)[order].astype(np.float64).round(4)
-    xywh = np.hstack([xyxy[:, :2], xyxy[:, 2:] - xyxy[:, :2]]).round(4)
-    # The shortest decimal that tells a score from its neighbours: fewer digits would make ties, which change AP.
-    scores = detections.scores[order].astype(str).astype(np.float64)
-    return zip(xywh.tolist(), scores.tolist(), [category_ids[i] for i in detections.class_ids[order]], strict=True)
+visdrone_rows, coco_records = Detections.to_visdrone, Detections.to_coco
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -1,94 +1,158 @@
-"""Writing predictions to a folder, never over a file that is already there."""
+"""Writing predictions to a folder as they come, never over a file that is already there."""
 
 import functools
 import itertools
 import json
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, BinaryIO, NamedTuple, TextIO
 
 import numpy as np
 
-from fastuav.data.dataset import Sample
-from fastuav.data.formats import visdrone
-from fastuav.data.images import read_image, to_bgr8, write_image
 from fastuav.data.load import load_dataset
-from fastuav.data.results import coco_records, visdrone_rows
-from fastuav.detections import Detections
-from fastuav.draw import draw_boxes
-from fastuav.engine.files import output_folder, refuse_existing, write_atomically
-from fastuav.engine.frames import Image
-from fastuav.engine.weights import Weights
+from fastuav.detections import Detections, frame_id
+from fastuav.engine.files import atomic_file, output_folder, refuse_existing
+from fastuav.engine.sources import Item, Video
 from fastuav.errors import InputError
+
+if TYPE_CHECKING:
+    from fastuav.engine.video import Reader, Shot
+
+# By format, the files that an image's and a video's results go to; {} is its name.
+_FILES = {
+    "image": (["{}.jpg"], ["{}.mp4", "{}.csv"]),
+    "visdrone": (["{}.txt"], ["{}.txt"]),
+    "yolo": (["{}.txt"], ["{}.labels"]),
+    "coco": (["predictions.json"], ["predictions.json"]),
+    "csv": (["predictions.csv"], ["predictions.csv"]),
+}
+
+
+class _Ids(NamedTuple):
+    """What a data set's labels call an image and each of the detector's classes."""
+
+    image_id: int | str | None = None
+    category_ids: Sequence[int | str] | None = None
+    class_ids: np.ndarray | None = None
 
 
 class Entry(NamedTuple):
-    """An image, and how its result will be written."""
+    """An image or a video, and the name that its results will have."""
 
-    image: Image
-    file: Path
-    image_id: int | str
-    category_ids: Sequence[int | str]
+    item: Item
+    name: str = ""
+    ids: _Ids = _Ids()
 
 
 class Writer:
     """Writes results in one format. With `data`, images and classes get the ids of that data set's label files."""
 
-    def __init__(self, kind: str, out: str | Path | None, weights: Weights, data: str | None) -> None:
-        self._kind, self._out = kind, out
+    def __init__(self, kind: str, out: str | Path | None, classes: tuple[str, ...], data: str | None) -> None:
+        self.kind, self._out = kind, out
         self._taken: set[str] = set()
         self._numbers: dict[str, Iterator[int]] = defaultdict(lambda: itertools.count(2))
-        self._records: dict[Path, list[dict[str, object]]] = defaultdict(list)
-        self._category_ids: Sequence[int | str] = weights.category_ids
-        if kind == "visdrone" and {name.casefold() for name in weights.classes} <= set(visdrone.CLASSES):
-            # Weights that were trained on a converted copy of VisDrone number its classes in another way.
-            self._category_ids = [visdrone.CLASSES.index(name.casefold()) + 1 for name in weights.classes]
-        self._labelled = _labelled_images(data, weights.classes) if data else None
+        self._labelled = _labelled_images(data, classes) if data else None
+        self._shared = ExitStack()
+        self._begun = self._has_records = False
 
     @functools.cached_property
     def folder(self) -> Path:
         return output_folder(self._out, "predict")
 
-    def claim(self, image: Image) -> Entry:
-        """Give `image` a name of its own, with -2, -3, ... after a repeat. Refuses a file that exists."""
-        name = stem = image.stem if isinstance(image, Path) else "image"
+    def claim(self, item: Item) -> Entry:
+        """Give `item` a name of its own, with -2, -3, ... after a repeat. Refuses a file that exists."""
+        name = stem = "image" if isinstance(item, np.ndarray) else item.stem
         while name.casefold() in self._taken:  # some file systems ignore case
             name = f"{stem}-{next(self._numbers[stem])}"
         self._taken.add(name.casefold())
 
-        image_id, category_ids = None, self._category_ids
+        entry = Entry(item, name)
         if self._labelled is not None:
-            if not isinstance(image, Path) or image.resolve() not in self._labelled:
-                raise InputError(f"{image if isinstance(image, Path) else 'an array'} is no image of the --data set")
-            sample, category_ids = self._labelled[image.resolve()]
-            image_id = sample.image_id
-        file = self.folder / {"image": f"{name}.jpg", "visdrone": f"{name}.txt", "coco": "predictions.json"}[self._kind]
-        refuse_existing(file)
-        return Entry(image, file, name if image_id is None else image_id, category_ids)
+            if not isinstance(item, Path) or item.resolve() not in self._labelled:
+                shown = "an array" if isinstance(item, np.ndarray) else item.name if isinstance(item, Video) else item
+                raise InputError(f"{shown} is no image of the --data set")
+            entry = Entry(item, name, self._labelled[item.resolve()])
+        if not self._begun:
+            for file in self._files(entry):
+                refuse_existing(file)
+        return entry
 
     def add(self, entry: Entry, found: Detections) -> None:
-        if self._kind == "coco":
-            self._records[entry.file] += coco_records(found, entry.image_id, entry.category_ids)
-        elif self._kind == "visdrone":
-            entry.file.write_text(visdrone_rows(found, entry.category_ids), encoding="utf-8")
+        """Write an image's result, or a frame's. Pictures may be written from several threads at once."""
+        file, ids = self._files(entry)[0], entry.ids
+        if self.kind == "image":
+            found.save(file)
+        elif self.kind == "coco":
+            image_id = frame_id(entry.name, found.frame) if ids.image_id is None else ids.image_id
+            records = json.dumps(found.to_coco(image_id, ids.category_ids))[1:-1].encode()
+            self._json.write(b",\n" * (self._has_records and bool(records)) + records)
+            self._has_records |= bool(records)
+        elif self.kind == "csv":
+            _add_rows(self._table, found)
+        elif self.kind == "visdrone":
+            with _new_text(file) as text:
+                text.write(found.to_visdrone(ids.category_ids))
         else:
-            pixels = to_bgr8(entry.image) if isinstance(entry.image, np.ndarray) else read_image(entry.image)
-            write_image(entry.file, draw_boxes(pixels, found.xyxy, found.class_ids, found.classes, found.scores))
+            labels = found if ids.class_ids is None else replace(found, class_ids=ids.class_ids[found.class_ids])
+            with _new_text(file if found.frame is None else file / f"{found.frame:06d}.txt") as text:
+                text.write(labels.to_yolo())
 
-    def finish(self) -> None:
-        for file, records in self._records.items():
-            write_atomically(file, json.dumps(records).encode())
+    @contextmanager
+    def video(self, entry: Entry, reader: "Reader", first: "Shot") -> Iterator[Callable[["Shot", Detections], object]]:
+        """Open a video's files, and give what writes a frame's result. However it ends, they are whole."""
+        from fastuav.engine.mp4 import Mp4Writer  # late: it imports FFmpeg
+
+        files = self._files(entry)
+        if self.kind == "image":
+            refuse_existing(files[0])
+            with closing(Mp4Writer(files[0], reader, first)) as movie, _new_text(files[1]) as table:
+                yield lambda shot, found: (movie.add(shot, found), _add_rows(table, found))
+        elif self.kind == "visdrone":
+            with _new_text(files[0]) as text:
+                yield lambda _, found: text.write(found.to_visdrone())
+        else:
+            if self.kind == "yolo":
+                files[0].mkdir()
+            yield lambda _, found: self.add(entry, found)
+
+    def close(self) -> None:
+        self._shared.close()
+
+    def _files(self, entry: Entry) -> list[Path]:
+        return [self.folder / file.format(entry.name) for file in _FILES[self.kind][isinstance(entry.item, Video)]]
+
+    @functools.cached_property
+    def _json(self) -> BinaryIO:
+        file = self._shared.enter_context(atomic_file(self.folder / "predictions.json"))
+        file.write(b"[")
+        self._shared.callback(file.write, b"]")
+        return file
+
+    @functools.cached_property
+    def _table(self) -> TextIO:
+        self._begun = True  # from now on the file that exists is our own
+        return self._shared.enter_context(_new_text(self.folder / "predictions.csv"))
 
 
-def _labelled_images(data: str, classes: tuple[str, ...]) -> dict[Path, tuple[Sample, list[int | str]]]:
-    """For each image of a data set, its sample and the ids that its label file has for `classes`."""
+def _new_text(path: Path) -> TextIO:
+    return path.open("x", encoding="utf-8", errors="backslashreplace", newline="")
+
+
+def _add_rows(table: TextIO, found: Detections) -> None:
+    table.write(found.to_csv(header=not table.tell()))
+    table.flush()  # another program may be following a camera's table
+
+
+def _labelled_images(data: str, classes: tuple[str, ...]) -> dict[Path, _Ids]:
     dataset = load_dataset(data)
     places = dataset.places_of(classes)
     if (places < 0).any():
         raise InputError(f"{data} has no class {classes[places.argmin()]!r}, so its boxes would have no category id")
-    labelled: dict[Path, tuple[Sample, list[int | str]]] = {}
+    labelled: dict[Path, _Ids] = {}
     for split, samples in dataset.splits.items():
         category_ids = [dataset.split_category_ids.get(split, dataset.category_ids)[place] for place in places]
-        labelled |= {sample.path.resolve(): (sample, category_ids) for sample in samples}
+        labelled |= {sample.path.resolve(): _Ids(sample.image_id, category_ids, places) for sample in samples}
     return labelled

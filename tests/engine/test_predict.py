@@ -136,7 +136,7 @@ def test_an_unreadable_file_is_named_and_the_rest_are_finished(detector, scenes,
     assert sorted(path.stem for path in (tmp_path / "out").iterdir()) == ["0000", "0002", "0003", "0004"]
 
 
-@pytest.mark.parametrize("source", ["missing.jpg", "missing/*.jpg", 3, b"bytes", torch.zeros(3, 8, 8), np.zeros(5)])
+@pytest.mark.parametrize("source", ["missing.jpg", "missing/*.jpg", -3, b"bytes", torch.zeros(8, 8), np.zeros(5)])
 def test_what_is_no_image_is_refused(detector, source):
     with pytest.raises(InputError):
         detector.predict(source)

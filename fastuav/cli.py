@@ -1,5 +1,6 @@
 """The command line: parses arguments, calls the engine, prints. Each command imports only what it needs."""
 
+import contextlib
 import dataclasses
 import inspect
 import json
@@ -148,7 +149,8 @@ def score(
 def predict(
     weights: WeightsFile,
     sources: Annotated[
-        list[str], typer.Argument(metavar="SOURCE...", help="Images, videos, folders, patterns, cameras or streams.")
+        list[str],
+        typer.Argument(metavar="SOURCE...", help="Images, videos, folders, patterns, a camera's number or a URL."),
     ],
     out: Out = None,
     **options: Any,
@@ -156,8 +158,10 @@ def predict(
     """Find objects in images and videos, and draw or list them."""
     from fastuav.engine.detector import Detector
 
-    for _ in Detector(weights).stream(sources, out=out, **options | {"format": options["format"] or "image"}):
-        pass
+    options["format"] = options["format"] or "image"
+    with contextlib.closing(Detector(weights).stream(sources, out=out, **options)) as results:
+        for _ in results:
+            pass
 
 
 @app.command()
@@ -194,7 +198,7 @@ def ablate(
     config = AblateConfig.from_options(options)
     from fastuav.engine.ablate import ablate
 
-    ablate(paper, data, config, out)
+    print(ablate(paper, data, config, out).markdown)
 
 
 @app.command("inspect")

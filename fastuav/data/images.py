@@ -31,7 +31,7 @@ def read_image(path: str | Path, long_side: int | None = None) -> NDArray[np.uin
         raise InputError(f"{path}: the image cannot be decoded ({error.err}); save it again as PNG or JPEG") from None
     if image is None:
         raise InputError(f"{path}: the image is damaged or cut short; copy or download it again, or remove it")
-    image = _three_channels(image if image.dtype == np.uint8 else _stretch(image))
+    image = _three_channels(image if image.dtype == np.uint8 else stretch(image))
     if header.orientation >= 5:
         image = cv2.transpose(image)
     if header.orientation in _FLIPS:
@@ -66,7 +66,7 @@ def to_bgr8(array: np.ndarray) -> NDArray[np.uint8]:
     if array.dtype.kind not in "ui" or array.dtype.itemsize > 2 or array.dtype == np.int8:
         raise InputError(f"an image array must be uint8 (0 to 255) or of 16-bit integers; got {array.dtype}")
     colours = array[..., :3] if array.ndim == 3 else array
-    return _three_channels(colours if array.dtype == np.uint8 else _stretch(colours))
+    return _three_channels(colours if array.dtype == np.uint8 else stretch(colours))
 
 
 def write_image(path: str | Path, image: NDArray[np.uint8]) -> None:
@@ -98,7 +98,7 @@ def _decode(path: str | Path, flags: int, pixels: int) -> np.ndarray | None:
     return cv2.imdecode(np.fromfile(path, np.uint8), flags) if image is None else image
 
 
-def _stretch(image: np.ndarray) -> NDArray[np.uint8]:
+def stretch(image: np.ndarray) -> NDArray[np.uint8]:
     """Map the darkest value to 0 and the brightest to 255, linearly and alike for all channels.
 
     A value counts only if a neighbour is as extreme. So a sensor's dead pixel cannot flatten the image, while an

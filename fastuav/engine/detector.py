@@ -1,6 +1,6 @@
 """One object that trains, scores and predicts."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -12,15 +12,17 @@ from fastuav.engine.config import ExplainConfig, PredictConfig, TrainConfig, Val
 from fastuav.engine.devices import pick_device
 from fastuav.engine.frames import Source
 from fastuav.engine.info import describe_model
-from fastuav.engine.predict import predict
+from fastuav.engine.predict import collect, predict
 from fastuav.engine.predictor import Predictor
 from fastuav.engine.run import Callback, Run
 from fastuav.engine.train import resume, train
 from fastuav.engine.val import ValScores, validate
 from fastuav.engine.weights import Weights
-from fastuav.errors import InputError, UnreadableImagesError
+from fastuav.errors import InputError
 from fastuav.models.architecture import Architecture
 from fastuav.models.yolo import YOLO, create_model
+
+Results = Generator[Detections, None, None]
 
 
 class Detector:
@@ -98,25 +100,22 @@ class Detector:
         return validate(self._trained, data, ValConfig.from_options(options))
 
     def predict(self, source: Source, *, out: str | Path | None = None, **options: Any) -> list[Detections]:
-        """Find objects in images: a file, a folder, a pattern, an HWC BGR array, or a list of these.
+        """Find objects in files, folders, patterns, videos, cameras, streams, BGR arrays, PIL images or tensors.
 
         Files are written only if `out` or `format` is given.
         """
-        results: list[Detections] = []
-        try:
-            results.extend(self.stream(source, out=out, **options))
-        except UnreadableImagesError as error:
-            error.results = results
-            raise
-        return results
+        return collect(self._results(source, out, options, progress=True))
 
-    def stream(self, source: Source, *, out: str | Path | None = None, **options: Any) -> Iterator[Detections]:
+    def stream(self, source: Source, *, out: str | Path | None = None, **options: Any) -> Results:
         """`predict`, one result at a time."""
+        return self._results(source, out, options, progress=False)
+
+    def _results(self, source: Source, out: str | Path | None, options: dict[str, Any], progress: bool) -> Results:
         config = PredictConfig.from_options(options)
         setup = pick_device(config.device), config.precision, config.batch
         if self._predictor is None or self._predictor[0] != setup:
             self._predictor = setup, Predictor(self._trained, *setup)
-        return predict(self._trained, self._predictor[1], source, config, out)
+        return predict(self._trained, self._predictor[1], source, config, out, progress)
 
     def export(self, out: str | Path) -> Path:
         """Write the network as ONNX, or for a name that ends in .pt2 as a `torch.export` program, and check it."""

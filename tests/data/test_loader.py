@@ -104,7 +104,7 @@ def test_boxes_sit_on_their_objects(make, device, tmp_path, feed, count, long_si
         if long_side:
             image, boxes = image.repeat(2, axis=0).repeat(2, axis=1), 2 * boxes
         else:
-            image, boxes = np.pad(image, [(3, 9), (3, 5), (0, 0)], constant_values=114), boxes + 3
+            image, boxes = np.pad(image, [(6, 6), (6, 2), (0, 0)], constant_values=114), boxes + 6
         ignored = {"ignored_xyxy": 1.0 * boxes[2:], "ignored_class_ids": np.array([ANY_CLASS])}
         samples.append(save(tmp_path / f"scene{index}.png", image, boxes[:2], [0, 1], **ignored))
     augmentation = Augmentation(mosaic=0.8, hue=0, saturation=0, value=0, flip_vertical=0.5)
@@ -112,7 +112,7 @@ def test_boxes_sit_on_their_objects(make, device, tmp_path, feed, count, long_si
     batches = make(samples, **FEEDS[feed], **sizes, device=device, augmentation=augmentation)
     images, rows = rendered(batches)
     plans = batches._plans(0, augmentation)
-    junctions = np.vstack([plan.shown_xyxy[:, 0, 2:] * plan.zooms + plan.shifts for plan in plans]).tolist()
+    borders = np.hstack([p.shown_xyxy.reshape(-1, 8, 2).swapaxes(0, 1) * p.zooms + p.shifts for p in plans])
     assert set(rows[:, 1].tolist()) == {0, 1, IGNORED}
 
     shares, edges = (images - 114) / 140, torch.arange(33.0)
@@ -120,8 +120,9 @@ def test_boxes_sit_on_their_objects(make, device, tmp_path, feed, count, long_si
     for image, channel, *box in rows.tolist():
         across, down = (edges.clamp(box[axis], box[axis + 2]).diff() for axis in (0, 1))
         covered[int(image), int(channel)] += down[:, None] * across
-        seams = junctions[int(image)] * 2  # across one, another image's object may touch this one
-        if min(box) > 1 and max(box) < 31 and all(abs(edge - seam) > 2 for edge, seam in zip(box, seams, strict=True)):
+        # A crop's object may reach the border of its tile, and there touch one of another image.
+        apart = long_side or abs(np.reshape(box, (2, 1, 2)) - borders[:, int(image)]).min() > 2
+        if min(box) > 1 and max(box) < 31 and apart:
             near = [(edges[1:] > box[axis] - 1) & (edges[:-1] < box[axis + 2] + 1) for axis in (0, 1)]
             mass = shares[int(image), int(channel)] * near[0] * near[1][:, None]
             centre = torch.stack([mass.sum(axis) @ (edges[1:] - 0.5) for axis in (0, 1)]) / mass.sum()

@@ -9,7 +9,7 @@ import pytest
 
 from fastuav.data import results
 from fastuav.data.dataset import Dataset
-from fastuav.data.results import UNSCORED, coco_records, read_results, visdrone_rows
+from fastuav.data.results import UNSCORED, read_results
 from fastuav.errors import InputError
 from fastuav.metrics.score import score
 from tests.support.scoring import as_coco, defined_mean, detected, imitate_detector, labelled, run_pycocotools
@@ -187,20 +187,20 @@ def test_merely_bad_predictions_are_read(read_json):
 def test_writers_sort_by_score_and_restore_the_ids():
     found = detected([[1.1, 2.2, 3.3, 4.4, 0.25, 0], [10, 20, 30, 40, 0.9, 2], [1, 1, 1, 1, 0.5, UNSCORED]])
     found = replace(found, xyxy=found.xyxy.astype(np.float32), scores=found.scores.astype(np.float32))
-    assert visdrone_rows(found, (4, 5, 6)) == "10.0,20.0,30.0,40.0,0.9,6,-1,-1\n1.1,2.2,3.3,4.4,0.25,4,-1,-1\n"
-    assert coco_records(found, 9, ("x", "y", "z")) == [
+    assert found.to_visdrone((4, 5, 6)) == "10.0,20.0,30.0,40.0,0.9,6,-1,-1\n1.1,2.2,3.3,4.4,0.25,4,-1,-1\n"
+    assert found.to_coco(9, ("x", "y", "z")) == [
         {"image_id": 9, "category_id": "z", "bbox": [10, 20, 30, 40], "score": 0.9},
         {"image_id": 9, "category_id": "x", "bbox": [1.1, 2.2, 3.3, 4.4], "score": 0.25},
     ]
-    assert (visdrone_rows(detected(), ()), coco_records(detected(), 9, ())) == ("", [])
+    assert (detected().to_visdrone(()), detected().to_coco(9, ())) == ("", [])
 
 
 def test_written_files_score_as_the_detections_do_here_and_in_pycocotools(read_json, read_files):
     dataset = data_set(ids=[8, 3], category_ids=(0, 1, 2), objects=OBJECTS)
     samples = dataset.split("val")
     found = list(zip(imitate_detector(samples, 3, per_image=60), samples, strict=True))
-    records = [r for each, sample in found for r in coco_records(each, sample.image_id, dataset.category_ids)]
-    files = {f"{sample.path.stem}.txt": visdrone_rows(each, dataset.category_ids) for each, sample in found}
+    records = [r for each, sample in found for r in each.to_coco(sample.image_id, dataset.category_ids)]
+    files = {f"{sample.path.stem}.txt": each.to_visdrone(dataset.category_ids) for each, sample in found}
     direct = [each for each, _ in found]
     aps = [
         score(detections, samples, dataset.classes, protocol="coco", split="val").ap

@@ -61,7 +61,7 @@ def test_info_and_inspect(fastuav, scenes, tmp_path):
         ("train DATA --device cpu --out WEIGHTS", "cannot make the folder"),
         ("train DATA --model best.safetensors", "use --weights best.safetensors"),
         ("train DATA --no-augment --flip 0.3", "turns flip off too"),
-        ("info yolov8n.pt", ".pt files are not read"),
+        ("info yolov8n.pt", "yolov8n.pt is not a file"),
         ("info yolov8n --classes 100000000000", "at most 10,000"),
         ("resume DATA", "holds no config.yaml"),
         ("val ada-yolo DATA", "train it first"),

@@ -7,7 +7,7 @@ import pytest
 
 from fastuav.data.dataset import ANY_CLASS
 from fastuav.data.load import evaluation_split, load_dataset
-from fastuav.data.results import coco_records, read_results
+from fastuav.data.results import read_results
 from fastuav.metrics import matching
 from fastuav.metrics.score import score
 from tests.support.scoring import as_coco, defined_mean, detected, imitate_detector, labelled, run_pycocotools
@@ -104,7 +104,7 @@ def test_real_label_files_score_as_in_pycocotools(folder, real_data, tmp_path):
     dataset = load_dataset(file)
     split, samples = evaluation_split(dataset, whole=True)
     predictions = zip(imitate_detector(samples, len(dataset.classes), per_image=40), samples, strict=True)
-    records = [r for found, s in predictions for r in coco_records(found, s.image_id, dataset.category_ids)]
+    records = [r for found, s in predictions for r in found.to_coco(s.image_id, dataset.category_ids)]
     (tmp_path / "results.json").write_text(json.dumps(records))
     detections = read_results(tmp_path / "results.json", dataset, samples)
     scores = score(detections, samples, dataset.classes, protocol="coco", split=split)

@@ -6,7 +6,7 @@ from PIL import Image
 
 from fastuav.data.dataset import ANY_CLASS
 from fastuav.data.load import evaluation_split, load_dataset
-from fastuav.data.results import UNSCORED, read_results, visdrone_rows
+from fastuav.data.results import UNSCORED, read_results
 from fastuav.detections import Detections
 from fastuav.metrics.score import score
 from tests.metrics import visdrone_toolkit
@@ -100,5 +100,5 @@ def test_the_objects_and_class_weights_of_the_validation_split(val):
 def test_real_images_score_as_in_the_toolkit(val, tmp_path):
     dataset, samples = val[0], val[1][::50]
     for found, sample in zip(imitate_detector(samples, 10, per_image=150), samples, strict=True):
-        (tmp_path / f"{sample.path.stem}.txt").write_text(visdrone_rows(found, dataset.category_ids))
+        (tmp_path / f"{sample.path.stem}.txt").write_text(found.to_visdrone(dataset.category_ids))
     assert_equal_to_toolkit(dataset, samples, tmp_path)

@@ -10,8 +10,7 @@ from fastuav.data.folders import files_in
 from fastuav.data.formats.assemble import LabelledImage, Labels, assemble, measure
 from fastuav.data.formats.layout import Listing, assign_splits, by_stem, image_names, label_names, only, subfolder
 from fastuav.data.formats.text import Rows, numbered_lines, split_fields
-
-CLASSES = ("pedestrian", "people", "bicycle", "car", "van", "truck", "tricycle", "awning-tricycle", "bus", "motor")
+from fastuav.detections import VISDRONE_CLASSES
 
 _OTHERS = 11
 
@@ -23,7 +22,9 @@ def find(listing: Listing) -> list[Path]:
 
 def read(root: Path, folders: list[Path]) -> Dataset:
     splits = {name: _read_split(only(found, name)) for name, found in assign_splits(folders, root).items()}
-    return assemble(root, "visdrone", CLASSES, range(1, len(CLASSES) + 1), splits, protocol="visdrone")
+    return assemble(
+        root, "visdrone", VISDRONE_CLASSES, range(1, len(VISDRONE_CLASSES) + 1), splits, protocol="visdrone"
+    )
 
 
 def _is_visdrone(folder: Path, listing: Listing) -> bool:

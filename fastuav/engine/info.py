@@ -1,9 +1,10 @@
 """The size and cost of a network."""
 
+import copy
 from typing import Any
 
 import torch
-from torch.utils.flop_counter import FlopCounterMode
+from torch.overrides import TorchFunctionMode
 
 from fastuav.models.yolo import YOLO
 from fastuav.ops.dispatch import use_backend
@@ -14,13 +15,28 @@ def count_parameters(model: YOLO) -> int:
     return sum(parameter.numel() for parameter in model.parameters())
 
 
+class _ConvolutionCounter(TorchFunctionMode):
+    """Lighter than PyTorch's own counter, which takes seconds to import and run."""
+
+    flops = 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        out = func(*args, **(kwargs or {}))
+        if func is torch.conv2d:
+            weight = args[1] if len(args) > 1 else kwargs["weight"]
+            self.flops += 2 * out.numel() * weight[0].numel()
+        return out
+
+
 def count_gflops(model: YOLO, imgsz: int = 640) -> float:
     """Twice the multiply-adds of the convolutions, in billions, for one square image."""
-    with torch.device("meta"):
-        shell = YOLO(model.architecture, model.num_classes).eval()
-        with use_backend("reference"), torch.no_grad(), FlopCounterMode(display=False) as counter:
-            shell.head(shell.features(torch.empty(1, 3, imgsz, imgsz)))
-    return counter.get_total_flops() / 1e9
+    model, flops = copy.deepcopy(model).eval(), []
+    # The count is a constant plus a multiple of the area, so two small images give it for any.
+    for side in 64, 128:
+        with use_backend("reference"), torch.no_grad(), _ConvolutionCounter() as counter:
+            model.head(model.features(next(model.head.parameters()).new_zeros(1, 3, side, side)))
+        flops.append(counter.flops)
+    return (flops[0] + (flops[1] - flops[0]) * (imgsz**2 - 64**2) / (128**2 - 64**2)) / 1e9
 
 
 def describe_model(model: YOLO) -> dict[str, Any]:

@@ -6,22 +6,27 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from fastuav.nn.asff import ASFF
 from fastuav.nn.detection_loss import DetectionLoss
 from fastuav.nn.dysample import DySample
+from fastuav.nn.head import Head, HeadMaps
 from fastuav.ops.asff import asff_fuse
-from fastuav.ops.dispatch import use_backend
+from fastuav.ops.dispatch import kernels_run_on, use_backend
+from fastuav.ops.find_boxes import Rules, batch_rows, find_boxes
+from fastuav.ops.letterbox import Placement, letterbox
 from fastuav.ops.mosaic import mosaic
 from fastuav.ops.msconv import msconv_fuse
+from fastuav.ops.nms import detect
 from fastuav.ops.norm_act import norm_act, norm_act_with_tail
 from fastuav.ops.targets import IGNORED, PADDING, Targets
 from fastuav.ops.tolerance import TOLERANCE
 
 # A card's exp, log and division are good to a few parts in a million, and the assigner takes a sixth power of them.
 _LEAST_LIMIT = 1e-4
-# OpenCV, the mosaic's reference, rounds to bytes twice.
-_MOSAIC_LIMIT = 2 / 255
+# OpenCV, the reference for pixels, rounds to bytes up to twice.
+_PIXEL_LIMIT = 2 / 255
 
 
 class Outcome(NamedTuple):
@@ -118,6 +123,30 @@ def _mosaic(inputs: _Inputs) -> Sequence[Tensor]:
     return [mosaic(pool, tiles, warps, 32, inputs.dtype)]
 
 
+def _letterbox(inputs: _Inputs) -> Sequence[Tensor]:
+    images = (torch.arange(2 * 13 * 37 * 3) * 37 % 256).byte().view(2, 13, 37, 3)
+    return [letterbox(images, Placement((37, 13), (29, 10), (32, 16)), inputs.device, inputs.dtype)]
+
+
+def _boxes(inputs: _Inputs) -> Sequence[Tensor]:
+    """Every anchor's scores are steps of a quarter apart, or tie, so that rounding cannot change their order."""
+    head, placement = Head([16, 16], (8, 16), 10), Placement((128, 60), (64, 30), (64, 32))
+    sizes = (4, 8), (2, 4)
+    maps = HeadMaps(
+        [inputs.noise(2, 64, *size) for size in sizes], [(inputs.noise(2, 10, *size) * 4).round() / 4 for size in sizes]
+    )
+    found = []
+    for rules in Rules(0.6, 0.7, False, None), Rules(0.6, 0.7, True, 6, True):
+        if kernels_run_on(inputs.device, inputs.dtype):
+            rows = find_boxes(maps, head.strides, placement, rules)
+        else:
+            outputs = head.decode(maps).cpu()
+            rows = batch_rows((detect(output, **rules._asdict()).numpy() for output in outputs), placement)
+        # Padded, so that a wrong number of rows is a wrong value.
+        found += F.pad(rows, (0, 0, 0, 2 * 40 * 10 - len(rows))).unbind(1)
+    return found
+
+
 _OPS: dict[str, Callable[[_Inputs], Sequence[Tensor]]] = {
     "DySample x2": functools.partial(_dysample, scale=2),
     "DySample x4": functools.partial(_dysample, scale=4),
@@ -130,6 +159,8 @@ _OPS: dict[str, Callable[[_Inputs], Sequence[Tensor]]] = {
     "folded batch norm": _folded_norm_act,
     "assigner and loss": _loss,
     "mosaic": _mosaic,
+    "letterbox": _letterbox,
+    "decoding and suppression": _boxes,
 }
 
 
@@ -150,6 +181,6 @@ def check_ops(device: torch.device, dtype: torch.dtype) -> list[Outcome]:
                 expected = _results(op, _Inputs(device, dtype, exact=True))
         errors = [(a - e).abs().max() / e.abs().max().clamp(min=1e-30) for a, e in zip(actual, expected, strict=True)]
         # The tests allow the tolerance twice at a tensor's largest value: once as relative and once as absolute.
-        limit = max(2 * TOLERANCE[dtype], _MOSAIC_LIMIT if op is _mosaic else _LEAST_LIMIT)
+        limit = max(2 * TOLERANCE[dtype], _PIXEL_LIMIT if op in (_mosaic, _letterbox) else _LEAST_LIMIT)
         outcomes.append(Outcome(name, dtype, torch.stack(errors).max().item(), limit))
     return outcomes

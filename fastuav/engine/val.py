@@ -1,6 +1,8 @@
 """Scoring weights on labelled images."""
 
 import dataclasses
+import itertools
+import math
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,6 +12,7 @@ import torch
 from fastuav.console import image_progress, notice
 from fastuav.data.cache import available_memory, decode
 from fastuav.data.dataset import Dataset, Sample
+from fastuav.data.images import scaled_size
 from fastuav.data.load import evaluation_split, load_dataset
 from fastuav.detections import Detections
 from fastuav.engine.config import ValConfig
@@ -30,6 +33,8 @@ class ValScores(Scores):
     """The scores of a network, with its size and speed."""
 
     imgsz: int
+    tile: bool
+    """Whether the images were cut into tiles of `imgsz`, in place of being resized to it."""
     parameters: int
     gflops: float
     """For a square image of `imgsz` pixels."""
@@ -46,10 +51,15 @@ class Validator:
     ) -> None:
         assert config.imgsz
         self._dataset, self._split, self._samples, self._config, self._team = dataset, split, samples, config, team
-        by_shape = sorted(range(len(samples)), key=lambda index: samples[index].width / samples[index].height)
+        self._sizes = [
+            scaled_size(each.width, each.height, config.long_side or max(each.width, each.height)) for each in samples
+        ]
+        by_shape = sorted(range(len(samples)), key=self._sizes.__getitem__)
         self._own = by_shape[team.rank :: team.size]
         self._kept: dict[int, Frame] = {}
-        self._room = available_memory(team.size) // (8 * 3 * config.imgsz**2) if keep_images else 0
+        room = available_memory(team.size) // 8 if keep_images else 0
+        totals = itertools.accumulate(map(self._bytes, self._own))
+        self._to_keep = {index for index, total in zip(self._own, totals, strict=True) if total <= room}
 
     def detect(self, weights: Weights, device: torch.device) -> list[Detections]:
         """What is found in each sample, with the data set's class ids."""
@@ -60,7 +70,7 @@ class Validator:
         protocol = PROTOCOLS[config.protocol or self._dataset.protocol]
         rules = Rules(config.conf, config.iou, True, config.max_det or protocol.max_det, protocol.cap_per_class)
         predictor = Predictor(weights, device, config.precision, config.batch)
-        frames = ahead(self._frame, self._own, predictor.batch)
+        frames = ahead(self._frame, self._own, predictor.batch, self._bytes)
         results = predictor(frames, config, rules)
 
         own = {}
@@ -79,17 +89,15 @@ class Validator:
             lambda: score(found, self._samples, classes, protocol=protocol, split=self._split, max_det=config.max_det)
         )
 
+    def _bytes(self, index: int) -> int:
+        return 3 * math.prod(self._sizes[index])
+
     def _frame(self, index: int) -> Frame:
         if index in self._kept:
             return self._kept[index]
         sample = self._samples[index]
-        frame = Frame(
-            decode(sample, self._config.long_side or max(sample.width, sample.height)),
-            sample.width,
-            sample.height,
-            sample.path,
-        )
-        if len(self._kept) < self._room:
+        frame = Frame(decode(sample, max(self._sizes[index])), sample.width, sample.height, sample.path)
+        if index in self._to_keep:
             self._kept[index] = frame
         return frame
 
@@ -106,6 +114,7 @@ def validate(weights: Weights, data: str | Path, config: ValConfig) -> ValScores
     return ValScores(
         **vars(scores),
         imgsz=config.imgsz,
+        tile=bool(config.tile),
         parameters=count_parameters(weights.model),
         gflops=gflops,
         images_per_second=len(samples) / (time.perf_counter() - started),

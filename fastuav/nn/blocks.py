@@ -6,7 +6,6 @@ from torch.nn import functional as F
 from fastuav.nn.conv import Conv, call_on_parts
 from fastuav.ops.convolve import Maps, joined
 from fastuav.ops.fusable import is_plain
-from fastuav.ops.norm_act import norm_act_with_tail
 
 
 class Bottleneck(nn.Module):
@@ -38,7 +37,7 @@ class C2f(nn.Module):
     def forward(self, x: Maps) -> Tensor:
         """Several maps stand for their concatenation along the channels."""
         if is_plain(self.cv1, Conv):
-            both_halves, latest = norm_act_with_tail(*self.cv1.before_norm(x), self.half_channels)
+            both_halves, latest = self.cv1.with_tail(x, self.half_channels)
         else:
             both_halves = self.cv1(joined(x))
             latest = both_halves[:, -self.half_channels :]

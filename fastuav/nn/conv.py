@@ -1,8 +1,10 @@
 """Convolution, batch norm and SiLU: the unit that YOLOv8 is built from."""
 
 import copy
+from collections.abc import Callable
 from typing import TypeVar
 
+import torch
 from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_eval
 
@@ -10,7 +12,7 @@ from fastuav.ops.batch_norm import Norm
 from fastuav.ops.convolve import Maps, can_convolve, convolve, joined
 from fastuav.ops.dispatch import use_triton
 from fastuav.ops.fusable import is_plain
-from fastuav.ops.norm_act import norm_act
+from fastuav.ops.norm_act import norm_act, norm_act_with_tail
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -28,8 +30,8 @@ class ConvNorm(nn.Module):
 
     def before_norm(self, x: Maps) -> tuple[Tensor, Norm]:
         """The convolution's output and the norm still to be applied to it, for an op that fuses that norm."""
-        folded = is_plain(self.bn, nn.Identity) and can_convolve(self.conv)
-        if folded and self.conv.bias is not None and use_triton(self.conv.weight):
+        if is_folded(self) and use_triton(self.conv.weight):
+            assert self.conv.bias is not None
             return convolve(x, self.conv, with_bias=False), self.conv.bias  # cuDNN adds a bias in a pass of its own
         return convolve(x, self.conv), self.bn
 
@@ -40,14 +42,31 @@ class ConvNorm(nn.Module):
 class Conv(ConvNorm):
     """Convolution without bias, batch norm and SiLU. The size is kept, but for the stride."""
 
+    packed: Callable[[Maps], Tensor] | None = None
+    """What runs in its place, in a folded copy for prediction on a CPU."""
+
     def forward(self, x: Maps, residual: Tensor | None = None) -> Tensor:
         """Several maps stand for their concatenation along the channels. `residual` is added after the SiLU."""
-        return norm_act(*self.before_norm(x), residual)
+        if self.packed is None:
+            return norm_act(*self.before_norm(x), residual)
+        return self.packed(x) if residual is None else self.packed(x).add_(residual)
+
+    def with_tail(self, x: Maps, tail_channels: int) -> tuple[Tensor, Tensor]:
+        """The output, and its last `tail_channels` once more, for a convolution that reads only those."""
+        if self.packed is None:
+            return norm_act_with_tail(*self.before_norm(x), tail_channels)
+        out = self.packed(x)
+        return out, out[:, -tail_channels:].contiguous(memory_format=torch.channels_last)
 
 
 def call_on_parts(layer: nn.Module, parts: Maps) -> Tensor:
     """`layer` of the concatenation of `parts`, which is written only if the layer is not a plain `Conv`."""
     return layer(parts if is_plain(layer, Conv) else joined(parts))
+
+
+def is_folded(layer: ConvNorm) -> bool:
+    """Whether `layer` is a plain convolution with a bias and no norm, as `fold_batch_norms` leaves it."""
+    return is_plain(layer.bn, nn.Identity) and can_convolve(layer.conv) and layer.conv.bias is not None
 
 
 def _can_fold(module: nn.Module) -> bool:

@@ -1,8 +1,9 @@
+import numpy as np
 import pytest
 import torch
-from torchvision.ops import box_convert, box_iou
+from torchvision.ops import batched_nms, box_convert, box_iou
 
-from fastuav.ops.nms import detect
+from fastuav.ops.nms import detect, suppress
 
 
 def plain_nms(output, conf, iou, every_class, max_det, cap_per_class):
@@ -40,3 +41,23 @@ def test_there_is_no_hidden_cap():
     grid = torch.cartesian_prod(torch.arange(70.0), torch.arange(50.0)).T * 10
     output = torch.cat([grid, torch.full((2, 3500), 8.0), 0.5 + torch.rand(10, 3500) / 2])
     assert len(detect(output, conf=0.25, iou=0.7, every_class=True, max_det=None)) == 35_000
+
+
+@pytest.mark.parametrize("iou", [0.0, 0.1, 0.5, 0.7, 0.95, 1.0])
+def test_suppression_over_several_blocks_is_torchvisions(iou):
+    centres, sizes = torch.rand(2500, 2) * 300, torch.rand(2500, 1).mul(5).exp() * (1 + torch.rand(2500, 2) / 3)
+    boxes, class_ids = torch.cat([centres - sizes / 2, centres + sizes / 2], 1), torch.randint(3, (2500,))
+    boxes[::7] = boxes[::7].round()  # some with no area
+    boxes[1000:1100] = boxes[:100]
+    expected = batched_nms(boxes.double(), -torch.arange(2500.0).double(), class_ids, iou)
+    assert suppress(boxes.numpy(), class_ids.numpy(), iou).tolist() == expected.tolist()
+
+
+def test_a_chain_of_overlaps_keeps_every_other_box():
+    boxes = torch.arange(1100.0)[:, None] * torch.tensor([1, 0, 1, 0]) + torch.tensor([0, 0, 10, 10])
+    assert suppress(boxes.numpy(), np.zeros(1100, int), 0.7).tolist() == list(range(0, 1100, 2))
+
+
+def test_what_is_not_finite_is_dropped_and_harms_nothing():
+    output = torch.tensor([[5, 5, 4, 4, 0.5], [torch.nan, 5, 4, 4, 0.9], [5, 5, 4, 4, torch.nan]]).T
+    assert detect(output, conf=0.25, iou=0.7, every_class=False, max_det=None).tolist() == [[3, 3, 7, 7, 0.5, 0]]

@@ -1,0 +1,15 @@
+import torch
+
+from fastuav.kernels.nms import offer_and_suppress
+from fastuav.ops.letterbox import Placement, letterbox
+from fastuav.ops.levels import as_levels
+
+
+def run():
+    placement, strides = Placement((1920, 1080), (640, 360), (640, 384)), (4, 8, 16, 32)
+    images = torch.empty(16, 1080, 1920, 3, dtype=torch.uint8, device="meta")
+    letterbox(images, placement, images.device, torch.float16)
+
+    like = torch.empty(0, dtype=torch.float16, device="meta")
+    maps = [[like.new_empty(16, channels, 384 // s, 640 // s) for s in strides] for channels in (64, 10)]
+    offer_and_suppress(as_levels(maps, strides), 4096, (0, 12, 640, 360, 1920, 1080), 0.25, 0.7, False, None, False)

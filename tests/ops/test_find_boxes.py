@@ -1,0 +1,64 @@
+import pytest
+import torch
+
+from fastuav import use_backend
+from fastuav.nn.head import Head, HeadMaps
+from fastuav.ops import find_boxes as op
+from fastuav.ops.find_boxes import Rules, batch_rows, find_boxes
+from fastuav.ops.letterbox import Placement
+from fastuav.ops.nms import detect
+
+STRIDES = (8, 16)
+PLACEMENT = Placement((190, 50), (76, 20), (80, 48))  # some boxes lie wholly in the padding
+
+
+def random_maps(batch, classes, dtype):
+    """Boxes of a few cells, and scores with many ties."""
+    sizes = (6, 10), (3, 5)
+    slope = torch.arange(16.0).repeat(4)[:, None, None] * -0.6
+    return HeadMaps(
+        [(torch.randn(batch, 64, *size) + slope).to(dtype) for size in sizes],
+        [(torch.randn(batch, classes, *size).mul(8).round() / 8).to(dtype) for size in sizes],
+    )
+
+
+def assert_as_plain(maps, rules, device):
+    outputs = Head([16, 16], STRIDES, 1).decode(maps)
+    expected = batch_rows((detect(output, **rules._asdict()).numpy() for output in outputs), PLACEMENT)
+    with use_backend("triton"):
+        actual = find_boxes([[each.to(device) for each in kind] for kind in maps], STRIDES, PLACEMENT, rules)
+    torch.testing.assert_close(actual.cpu(), expected, rtol=1e-5, atol=1e-4)
+    return expected
+
+
+@pytest.mark.parametrize(
+    ("classes", "dtype", "rules"),
+    [
+        (1, torch.float32, Rules(0.0, 0.3, False, None)),
+        (3, torch.float16, Rules(0.3, 0.4, True, None)),
+        (3, torch.bfloat16, Rules(0.1, 0.2, True, 20)),
+        (3, torch.float32, Rules(0.1, 0.5, True, 23, True)),
+        (35, torch.float16, Rules(0.5, 0.1, False, None)),
+        (35, torch.float16, Rules(0.85, 0.0, True, 2, True)),
+    ],
+)
+def test_the_kernels_find_what_the_plain_path_does(device, classes, dtype, rules):
+    maps = random_maps(3, classes, dtype)
+    for level in maps.class_logits:
+        level[1] = -torch.inf
+    assert assert_as_plain(maps, rules, device)[:, 0].unique().tolist() == [0, 2]
+
+
+def test_too_little_capacity_is_noticed_and_grown(device, monkeypatch):
+    monkeypatch.setattr(op, "FIRST_CAPACITY", 16)
+    maps = random_maps(2, 2, torch.float32)
+    for level in maps.class_logits:
+        level[0] -= 2
+    assert len(assert_as_plain(maps, Rules(0.4, 0.7, True, None), device)) > 2 * 16
+
+
+def test_nan_is_dropped_and_no_boxes_are_no_rows(device):
+    maps = random_maps(1, 2, torch.float32)
+    maps.box_logits[0][0, 5, 2], maps.class_logits[0][0, 0, 3] = torch.nan, torch.nan
+    assert len(assert_as_plain(maps, Rules(0.5, 0.5, False, None), device)) > 0
+    assert assert_as_plain(maps, Rules(1.0, 0.5, True, 5), device).shape == (0, 7)

@@ -1,0 +1,41 @@
+import pytest
+import torch
+
+from fastuav import use_backend
+from fastuav.ops.letterbox import Placement, letterbox
+
+
+@pytest.mark.parametrize(
+    ("whole", "shown"),
+    [
+        ((29, 10), (29, 10)),
+        ((64, 30), (32, 15)),
+        ((97, 41), (31, 13)),
+        ((5, 3), (27, 16)),
+        ((1, 1), (7, 7)),
+        ((30_000, 1), (32, 1)),
+        ((200, 99), (32, 16)),
+    ],
+)
+@pytest.mark.parametrize("start_on_host", [False, True])
+def test_the_kernel_is_within_a_grey_level_of_opencv(device, whole, shown, start_on_host):
+    if start_on_host and device.type == "cpu":
+        pytest.skip("the host is the device")
+    images = torch.randint(256, (2, whole[1], whole[0] + 3, 3), dtype=torch.uint8)
+    images = (images if start_on_host else images.to(device))[:, :, 1:-2]
+    placement = Placement(whole, shown, (32, 17))
+    with use_backend("reference"):
+        expected = letterbox(images, placement, device, torch.float32)
+    with use_backend("triton"):
+        actual = letterbox(images, placement, device, torch.float32)
+    assert actual.is_contiguous(memory_format=torch.channels_last)
+    assert (actual - expected).mul(255).round().abs().max() <= (whole != shown)
+
+
+def test_an_image_is_centred_on_grey_in_rgb():
+    image = torch.tensor([0, 51, 255], dtype=torch.uint8).expand(1, 4, 8, 3).contiguous()
+    expected = torch.full((1, 3, 5, 4), 114 / 255)
+    expected[:, :, 1:3] = torch.tensor([1, 0.2, 0])[:, None, None]
+    torch.testing.assert_close(
+        letterbox(image, Placement((8, 4), (4, 2), (4, 5)), image.device, torch.float32), expected
+    )

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from fastuav.ops.dysample import Style, dysample, offset_shape, sample_shifted, sampling_shifts
+from fastuav.ops.dysample import Style, dysample, offset_shape, sample_shifted
 from fastuav.ops.fusable import allow_unfused, is_pointwise
 
 
@@ -63,11 +63,7 @@ class DySample(nn.Module):
 
         In pixels of `x`, rightward and then downward, before the sample is clamped to the map.
         """
-        assert self.offset.bias is not None
-        scope_weight = None if self.scope is None else self.scope.weight
-        return sampling_shifts(
-            x, self.offset.weight, self.offset.bias, self.scale, self.groups, self.style, scope_weight
-        )
+        return F.pixel_shuffle(self._ask_children(x), self.scale).unflatten(1, (2, self.groups)).movedim(1, -1)
 
     def _ask_children(self, x: Tensor) -> Tensor:
         seen = F.pixel_shuffle(x, self.scale) if self.style == "pl" else x

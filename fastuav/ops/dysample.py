@@ -45,14 +45,6 @@ def dysample(
     return _dysample_reference(x, weight, bias, scale, groups)
 
 
-def sampling_shifts(
-    x: Tensor, weight: Tensor, bias: Tensor, scale: int, groups: int, style: Style, scope_weight: Tensor | None
-) -> Tensor:
-    """(B, groups, scale * H, scale * W, 2): the shifts, x and then y, that `dysample` samples with."""
-    shift = _shift(x, *_as_lp(weight, bias, scale, style, scope_weight), scale, groups)
-    return F.pixel_shuffle(shift, scale).unflatten(1, (2, groups)).movedim(1, -1)
-
-
 def _as_lp(
     weight: Tensor, bias: Tensor, scale: int, style: Style, scope_weight: Tensor | None
 ) -> tuple[Tensor, Tensor]:

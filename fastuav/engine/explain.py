@@ -20,8 +20,8 @@ from fastuav.engine.predictor import Predictor
 from fastuav.engine.weights import Weights
 from fastuav.errors import InputError
 from fastuav.models.architecture import padded
-from fastuav.ops.mosaic import FILL, normalise
-from fastuav.plots.chart import Picture
+from fastuav.ops.letterbox import Placement, letterbox
+from fastuav.plots.chart import Picture, can_show
 from fastuav.plots.inner import asff_weights, heat_maps, sampling_points
 from fastuav.plots.probe import Probe, probe
 from fastuav.plots.window import Window, centres
@@ -53,32 +53,36 @@ def explain(
     for file in files.values():
         refuse_existing(file)
 
-    results = [_detect(each, source, pixels, config, device) for each in (weights, against) if each]
+    results, labels = [], []
+    for each, label in zip([weights, against] if against else [weights], names, strict=False):
+        own = config.for_weights(each.imgsz, each.tile)
+        results.append(_detect(each, pixels if own.tile else source, own))
+        labels.append(f"{label} in tiles of {own.imgsz} px" if own.tile else f"{label} at {own.imgsz} px")
+    if unshown := [each.classes[i] for each in results for i in set(each.class_ids) if not can_show(each.classes[i])]:
+        notice(f"No installed font has the letters of {unshown[0]!r}, so the pictures give such classes by number.")
     notes = [f"{name.name}, scores above {config.conf:g}"]
-    pictures = {"detections": zoomed_detections(pixels, results, names[: len(results)], region, notes)}
+    pictures = {"detections": zoomed_detections(pixels, results, labels, region, notes)}
 
     config = config.for_weights(weights.imgsz, weights.tile)
     assert config.imgsz
     found, window, view = results[0], region or whole, whole
+    notes.append(labels[0])
     if config.tile:
         centre = (region or whole.busiest(centres(found.xyxy), found.scores, config.imgsz)).centre
         view = whole.part(centre, config.imgsz)
         window = view.part(centre, window.size)
-        seen_pixels = pixels[int(view.top) : int(view.bottom), int(view.left) : int(view.right)]
-        notes = [f"{name.name}, the tile at {view}, by {names[0]}"]
-        if view != whole:
-            notice(f"These weights work on tiles, so their inner values are those of one: {view}. --region moves it.")
+        seen_pixels = pixels[int(view.top) : int(view.bottom), int(view.left) : int(view.right)].copy()
+        found = _detect(weights, seen_pixels, replace(config, whole_frame=False))  # so that boxes and heat agree
+        found = replace(found, xyxy=found.xyxy + np.tile(view[:2], 2))
+        notes[-1] += f": the tile at pixels {view}"
+        notice(f"The inner values are those of one tile, at pixels {view}; --region moves it.")
     else:
         seen_pixels = load_frame(source, config.imgsz).pixels
-        notes = [f"{name.name} at {config.imgsz} px, by {names[0]}"]
     if region:
-        notes.append(f"Shown: pixels {window}")
-    inputs, canvas = _letterbox(seen_pixels, view)
-    seen = probe(weights.model, inputs.to(device), canvas)
+        notes[0] += f", pixels {window}"
+    seen = _probe(weights, seen_pixels, view, device)
     if any(logits.isnan().any() for logits in seen.class_logits):
-        raise InputError(
-            f"{names[0]} gives scores that are not numbers, so there is nothing to draw; use other weights"
-        )
+        raise InputError(f"{names[0]} gives scores that are not numbers, so nothing can be drawn; use other weights")
     pictures |= _inner_pictures(pixels, window, seen, found, notes)
 
     for kind, picture in pictures.items():
@@ -102,24 +106,22 @@ def _parse_region(text: str, whole: Window) -> Window:
     return region
 
 
-def _detect(weights: Weights, image: Image, pixels: Picture, config: ExplainConfig, device: torch.device) -> Detections:
-    """What `predict` finds, with the size and the tiling that these weights were trained for."""
-    config = config.for_weights(weights.imgsz, weights.tile)
-    predictor = Predictor(weights, device, config.precision, config.batch)
+def _detect(weights: Weights, image: Image, config: ExplainConfig) -> Detections:
+    """What `predict` finds."""
+    predictor = Predictor(weights, pick_device(config.device), config.precision, config.batch)
     rules = Rules(config.conf, config.iou, every_class=False, max_det=None)
-    [found] = predictor([load_frame(pixels if config.tile else image, config.long_side)], config, rules)
+    [found] = predictor([load_frame(image, config.long_side)], config, rules)
     return found
 
 
-def _letterbox(pixels: Picture, view: Window) -> tuple[torch.Tensor, Window]:
-    """The network's input for `pixels`, which show `view`, and the window that this input covers with its padding."""
-    size = np.array(pixels.shape[1::-1])
-    before = (padded(size) - size) // 2
-    after = padded(size) - size - before
-    canvas = np.pad(pixels[..., ::-1], [(before[1], after[1]), (before[0], after[0]), (0, 0)], constant_values=FILL)
-    scale = view.size / size
-    covered = Window(*(view[:2] - before * scale).tolist(), *(view[2:] + after * scale).tolist())
-    return normalise(torch.from_numpy(canvas[None]), torch.float32), covered
+def _probe(weights: Weights, pixels: Picture, view: Window, device: torch.device) -> Probe:
+    """The inner values on `pixels`, which show `view` at the size that the network sees it."""
+    height, width = pixels.shape[:2]
+    placement = Placement((width, height), (width, height), (padded(width), padded(height)))
+    inputs = letterbox(torch.tensor(pixels[None]), placement, device, torch.float32)
+    scale = view.size / placement.shown
+    corner = view[:2] - scale * placement.corner
+    return probe(weights.model, inputs, Window(*corner, *(corner + scale * placement.canvas)))
 
 
 def _inner_pictures(
@@ -150,7 +152,9 @@ def _heat_maps(pixels: Picture, window: Window, seen: Probe, found: Detections, 
     chosen = np.lexsort((-seen.peaks(window), -counts))[: min(present, _MAX_HEAT_MAPS) or _HEAT_MAPS_OF_NOTHING]
     remarks = []
     if not present:
-        remarks = ["Nothing was found, so the heat maps are of the classes that score highest, on a shorter scale."]
+        remarks = [
+            "Nothing was found here, so the heat maps are of the classes that score highest, on a shorter scale."
+        ]
     elif present > len(chosen):
         remarks = [f"Left out the heat maps of the {present - len(chosen):,} rarest of the {present:,} classes found."]
     for remark in remarks:

@@ -18,6 +18,7 @@ from fastuav.plots.probe import Probe, Sampling
 from fastuav.plots.window import Window, centres, choose_zooms, mark, show
 
 _SMOOTH: dict[str, Any] = {"interpolation": "bilinear", "interpolation_stage": "data"}
+_SHORTEST_SCALE = 0.1  # or the faint scores of bare ground would be painted red
 _ZOOM_CELLS = 10  # the side of a panel of sampling points, in cells of the layer's output
 
 
@@ -27,12 +28,12 @@ def heat_maps(
 ) -> Picture:
     """For all classes together and for each of `class_ids`: its heat in `window`, and beside that a zoom.
 
-    `found` are the detections in the window. The scale ends at 1 or, if there are none, at the highest score.
+    `found` are the detections in the window. The scale ends at 1 or, if there are none, nearer the highest score.
     """
     labels, peaks = class_labels(found.classes), seen.peaks(window)
     subjects = [("all classes", list(range(len(labels))))] * (len(class_ids) > 1)
     subjects += [(labels[class_id], [class_id]) for class_id in class_ids]
-    top = 1.0 if len(found) else max(float(peaks.max()), 1e-6)
+    top = 1.0 if len(found) else max(float(peaks.max()), _SHORTEST_SCALE)
     size, pairs = fitted(window, 640), min(len(subjects), 2)
     sizes = [size, np.full(2, np.clip(size[1], 200, 480))] * pairs
     title = "Class activation maps: the class score at each place, the highest over the head's levels"
@@ -116,11 +117,11 @@ def sampling_points(image: Picture, window: Window, seen: Probe, found: Detectio
         for group, moved in enumerate(points):
             colour = _distinct_rgb(group)
             axes.add_collection(LineCollection(list(np.stack([grid, moved], 1)), color=colour, linewidth=1.2))
-            axes.scatter(*moved.T, s=20, color=colour, linewidths=0, zorder=3)
-        axes.scatter(*grid.T, s=70, color="white", marker="+", linewidths=0.9, zorder=1)
+            axes.scatter(moved[:, 0], moved[:, 1], s=20, color=colour, linewidths=0, zorder=3)
+        axes.scatter(grid[:, 0], grid[:, 1], s=70, color="white", marker="+", linewidths=0.9, zorder=1)
     chart.legend(chart.right - 10, chart.heading - 10, keys)
     return chart.picture()
 
 
-def _distinct_rgb(index: int) -> tuple[float, ...]:
+def _distinct_rgb(index: int) -> tuple[float, float, float]:
     return class_rgb((0, 2, 3, 5, 6, 1)[index] if index < 6 else index + 4)  # far apart, and never the grid's white

@@ -19,9 +19,10 @@ _NARROWEST = 250  # room for a title
 _LONGEST_NOTE = 160
 
 
-def class_rgb(class_id: int) -> tuple[float, ...]:
+def class_rgb(class_id: int) -> tuple[float, float, float]:
     """The colour that the class has in every picture of boxes, as Matplotlib takes it."""
-    return tuple(channel / 255 for channel in reversed(class_colour(int(class_id))))
+    blue, green, red = class_colour(int(class_id))
+    return red / 255, green / 255, blue / 255
 
 
 def printable(text: str) -> str:

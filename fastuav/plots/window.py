@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 _MAX_SHOWN_SIDE = 1400  # no panel has more pixels
 _MAX_CANDIDATES = 500
 _ZOOMS = 3
+_DIMMED = (175 * np.linspace(0, 1, 256) ** 0.8).astype(np.uint8)  # curved, so that a night scene still shows
 
 
 class Window(NamedTuple):
@@ -104,6 +105,6 @@ def show(axes: Axes, image_bgr: NDArray[np.uint8], window: Window, *, backdrop: 
         size = [math.ceil(side / shrink) for side in pixels.shape[1::-1]]
         pixels = cv2.resize(pixels, size, interpolation=cv2.INTER_AREA)
     if backdrop:
-        grey = cv2.convertScaleAbs(cv2.cvtColor(pixels, cv2.COLOR_BGR2GRAY), alpha=0.65)
+        grey = cv2.LUT(cv2.cvtColor(pixels, cv2.COLOR_BGR2GRAY), _DIMMED)
         pixels = cv2.cvtColor(grey, cv2.COLOR_GRAY2BGR)
     axes.imshow(pixels[..., ::-1], extent=(left, right, bottom, top), interpolation="hanning")

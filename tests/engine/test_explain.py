@@ -19,7 +19,7 @@ from fastuav.nn.asff import ASFF
 from fastuav.nn.dysample import DySample
 from fastuav.plots.inner import asff_weights, sampling_points
 from fastuav.plots.panels import Panels, class_rgb
-from fastuav.plots.probe import probe
+from fastuav.plots.probe import Probe, probe
 from fastuav.plots.window import Window, choose_zooms
 from fastuav.plots.zooms import zoomed_detections
 
@@ -181,11 +181,20 @@ def test_heat_peaks_at_the_scores_that_predict_gives(weights, panels, tmp_path):
     assert sum(", layer " in text for _, text in panels) == 9
 
 
+def test_of_many_classes_the_commonest_get_a_heat_map(panels, capsys):
+    classes = tuple(f"c{index}" for index in range(14))
+    boxes = found([(0, 0, 9, 9, index) for index in range(13) for _ in range(1 + index)], classes)
+    seen = Probe(CANVAS, [torch.zeros(14, 4, 6)])
+    engine._inner_pictures(IMAGE, Window(0, 0, 172, 8), seen, boxes, [])
+    assert [text.split()[0] for _, text in panels[::2]] == ["all", *classes[12:1:-1]]
+    assert "2 rarest of the 13 classes" in capsys.readouterr().err
+
+
 def test_with_nothing_to_show_it_says_what_it_left_out(spotter, panels, tmp_path, capsys):
     assert list(explain(spotter, np.full((50, 70), 900, np.uint16), tmp_path)) == ["detections", "heat-maps"]
     said = capsys.readouterr().err
     assert all(words in said for words in ("Nothing was found", "no ASFF", "no DySample"))
-    assert panels[-1][0].images[1].get_clim()[1] == pytest.approx(torch.tensor(-8).sigmoid().item())
+    assert panels[-1][0].images[1].get_clim() == (0, 0.1)
 
 
 def test_two_results_are_matched_by_class_name_and_zoomed_where_they_differ(panels):

@@ -7,9 +7,9 @@ import pytest
 from PIL import Image
 
 from fastuav.data.formats import text
-from fastuav.data.formats.visdrone import CLASSES
 from fastuav.data.load import evaluation_split, fingerprint, load_dataset, training_splits
 from fastuav.data.scenes import write_scenes
+from fastuav.detections import VISDRONE_CLASSES as CLASSES
 from fastuav.errors import InputError
 from tests.support.labels import HEIGHT, SCENES, WIDTH, WRITERS, dropped_of, scenes_of, write, write_visdrone
 

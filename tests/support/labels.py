@@ -5,7 +5,7 @@ import json
 import numpy as np
 from PIL import Image
 
-from fastuav.data.formats.visdrone import CLASSES
+from fastuav.detections import VISDRONE_CLASSES as CLASSES
 
 WIDTH, HEIGHT = 128, 64
 SCENES = {"a": [(3, 8, 4, 32, 16), (0, 64, 32, 2, 4)], "b": [(9, 120, 56, 16, 16)], "c": []}

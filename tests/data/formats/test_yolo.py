@@ -1,7 +1,7 @@
 import pytest
 
-from fastuav.data.formats.visdrone import CLASSES
 from fastuav.data.load import load_dataset
+from fastuav.detections import VISDRONE_CLASSES as CLASSES
 from fastuav.errors import InputError
 from tests.support.labels import SCENES, dropped_of, scenes_of, write, write_images, write_yolo, write_yolo_labels
 

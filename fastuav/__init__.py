@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from fastuav.engine.score import score_predictions as score_predictions
     from fastuav.errors import InputError as InputError
     from fastuav.interop.patch import patch as patch
+    from fastuav.models.architecture import register_model as register_model
+    from fastuav.models.swap import swap_blocks as swap_blocks
     from fastuav.models.yolo import create_model as create_model
     from fastuav.nn.asff import ASFF as ASFF
     from fastuav.nn.box_loss import BoxLoss as BoxLoss
@@ -37,7 +39,9 @@ _HOMES = {
     "Targets": "ops.targets",
     "create_model": "models.yolo",
     "patch": "interop.patch",
+    "register_model": "models.architecture",
     "score_predictions": "engine.score",
+    "swap_blocks": "models.swap",
     "use_backend": "ops.dispatch",
 }
 __all__ = ["ops"]

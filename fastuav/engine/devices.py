@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 
 from fastuav.errors import InputError
@@ -50,6 +51,17 @@ def working_on(device: torch.device) -> Iterator[None]:
     with torch.cuda.device(device), torch.cuda.stream(torch.cuda.Stream(device)):
         yield
     torch.cuda.synchronize(device)
+
+
+@contextlib.contextmanager
+def seeded(device: torch.device, *key: int) -> Iterator[None]:
+    """Random numbers, such as a dropout's, that depend on `key` alone. The caller's random state stays as it was."""
+    seed = int(np.random.SeedSequence(key).generate_state(1)[0])
+    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+        torch.default_generator.manual_seed(seed)
+        if device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+        yield
 
 
 @contextlib.contextmanager

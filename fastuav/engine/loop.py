@@ -14,7 +14,7 @@ from fastuav.data.load import fingerprint, validation_name
 from fastuav.data.loader import TrainLoader
 from fastuav.detections import Detections
 from fastuav.engine.config import TrainConfig, ValConfig
-from fastuav.engine.devices import describe, tuned_convolutions
+from fastuav.engine.devices import describe, seeded, tuned_convolutions
 from fastuav.engine.events import write_events
 from fastuav.engine.replay import Replay
 from fastuav.engine.run import Callback, Row, Run, best_epoch
@@ -87,7 +87,8 @@ class Loop:
             call: Callable[..., None] = step
             kernels = kernels_run_on(self.device, self.dtype)
             # The PyTorch path of the loss sizes its tensors by their values, which a graph cannot replay.
-            graphed = config.cuda_graph and kernels and self.device.type == "cuda" and team.can_be_captured
+            capturable = model.capturable and team.can_be_captured
+            graphed = config.cuda_graph and kernels and self.device.type == "cuda" and capturable
             if graphed:
                 call = replay = Replay(step, warmup=3 if team.size == 1 else 11)  # as PyTorch's manual asks
                 cleanup.callback(replay.release)
@@ -180,7 +181,11 @@ class Loop:
         schedule = Schedule(config, batches).epoch(epoch)
         mosaic = epoch < config.epochs - config.close_mosaic
         step.totals.zero_()
-        with tuned_convolutions(), image_progress() as progress:
+        with (
+            tuned_convolutions(),
+            seeded(self.device, config.seed, epoch, self.team.rank),
+            image_progress() as progress,
+        ):
             task = progress.add_task(f"epoch {epoch + 1}/{config.epochs}", total=batches * config.batch)
             work = zip(loader.epoch(epoch, mosaic), torch.tensor(schedule, device=self.device), strict=True)
             for done, (batch, rates) in enumerate(work, 1):

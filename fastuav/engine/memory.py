@@ -32,6 +32,7 @@ def bytes_per_image(model: YOLO, imgsz: int, dtype: torch.dtype) -> int:
         with (
             use_backend("reference" if current_backend() == "reference" else "auto"),  # never the interpreter
             torch.enable_grad(),
+            torch.random.fork_rng(devices=[]),
             torch.autograd.graph.saved_tensors_hooks(
                 lambda t: saved.update({t.untyped_storage().data_ptr(): t.detach()}), lambda _: torch.empty(0)
             ),
@@ -39,7 +40,7 @@ def bytes_per_image(model: YOLO, imgsz: int, dtype: torch.dtype) -> int:
             probe(torch.zeros(batch, 3, _PROBE_SIZE, _PROBE_SIZE).contiguous(memory_format=torch.channels_last))
         return sum(t.untyped_storage().nbytes() for t in saved.values()) // 4
 
-    elements = (saved_elements(2) - saved_elements(1)) * (imgsz / _PROBE_SIZE) ** 2
+    elements = (saved_elements(3) - saved_elements(2)) * (imgsz / _PROBE_SIZE) ** 2
     return int(_OVERHEAD * elements * dtype.itemsize)
 
 

@@ -11,11 +11,24 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from fastuav.engine.schedule import Rates
+from fastuav.engine.schedule import NORM_MOMENTUM, Rates
 from fastuav.models.yolo import YOLO
 
 _ALIGNMENT = 16  # elements; cuDNN's and Triton's wide loads need aligned tensors
 _SCALE_START, _SCALE_DOUBLES_AFTER = 1024.0, 2000
+
+
+def _norm_statistics(model: nn.Module) -> dict[str, Tensor]:
+    norms = [(name, module) for name, module in model.named_modules() if hasattr(module, "track_running_stats")]
+    buffers = itertools.chain.from_iterable(norm.named_buffers(name, recurse=False) for name, norm in norms)
+    return {name: buffer for name, buffer in buffers if name.endswith(("running_mean", "running_var"))}
+
+
+def _own_buffers(model: nn.Module) -> list[str]:
+    """The saved buffers that a user's own layers may update. The built-in networks have none."""
+    saved = model.state_dict().keys() - _norm_statistics(model).keys()
+    fixed = "num_batches_tracked", "init_pos"
+    return [name for name, _ in model.named_buffers() if name in saved and not name.endswith(fixed)]
 
 
 def _groups(model: nn.Module) -> list[dict[str, Tensor]]:
@@ -25,7 +38,7 @@ def _groups(model: nn.Module) -> list[dict[str, Tensor]]:
         {name: p for name, p in trained.items() if p.ndim > 1},
         {name: p for name, p in trained.items() if p.ndim <= 1 and not name.endswith("bias")},
         {name: p for name, p in trained.items() if p.ndim <= 1 and name.endswith("bias")},
-        {name: b for name, b in model.named_buffers() if name.endswith(("running_mean", "running_var"))},
+        _norm_statistics(model),
     ]
 
 
@@ -47,6 +60,18 @@ def _flatten(model: nn.Module) -> Tensor:
     return flat
 
 
+def _norm_limits(model: nn.Module, statistics: Tensor) -> tuple[Tensor, Tensor]:
+    """For each running statistic: the share of the boost that suits its layer's momentum, and its least value."""
+    buffers = _norm_statistics(model)
+    paces, floors = torch.zeros_like(statistics), torch.full_like(statistics, -torch.inf)
+    for name, pace, floor in zip(buffers, *(_views(t, list(buffers.values())) for t in (paces, floors)), strict=True):
+        if momentum := getattr(model.get_submodule(name.rpartition(".")[0]), "momentum", None):
+            pace.fill_(min(NORM_MOMENTUM / momentum, 1))
+        if name.endswith("running_var"):  # a norm that runs twice in a step could be boosted below zero
+            floor.zero_()
+    return paces, floors
+
+
 class Optimizer:
     """Updates `model` and `self.average`, its moving average. Neither may change device or layout afterwards."""
 
@@ -62,7 +87,9 @@ class Optimizer:
         self._weights, self._statistics = self._state[:trained], self._state[trained:]
         self._fresh, self._gradient, self._velocity = (torch.zeros_like(self._weights) for _ in range(3))
         self._fresh_views = _views(self._fresh, list(self._parameters.values()))
-        self._running = [self._statistics, *criterion.buffers()]
+        self._norm_paces, self._norm_floors = _norm_limits(model, self._statistics)
+        self._own_buffers = _own_buffers(model)
+        self._running = [self._statistics, *criterion.buffers(), *map(model.get_buffer, self._own_buffers)]
         self._running_before = [tensor.clone() for tensor in self._running]
 
         self.loss_scale = self._state.new_full((), _SCALE_START if scale_loss else 1.0)
@@ -77,7 +104,8 @@ class Optimizer:
         poison = 0 * (loss.detach() + self._statistics.sum())
         (loss * (self.loss_scale + poison)).backward()
         with torch.no_grad():
-            torch._foreach_copy_(self._fresh_views, [p.grad for p in self._parameters.values()])  # type: ignore[misc]
+            grads = [torch.zeros_like(p) if p.grad is None else p.grad for p in self._parameters.values()]
+            torch._foreach_copy_(self._fresh_views, grads)
             self.model.zero_grad()
             if self._scale_loss:
                 self._fresh /= self.loss_scale
@@ -100,8 +128,11 @@ class Optimizer:
     @torch.no_grad()
     def step(self, rates: Rates[Tensor]) -> None:
         """End a batch: where `rates.update` is 1, apply the summed gradient and move the average."""
-        self._statistics.copy_(self._running_before[0].lerp(self._statistics, rates.norm_boost))
+        boosted = self._running_before[0].lerp(self._statistics, (rates.norm_boost * self._norm_paces).clamp_(min=1))
+        torch.maximum(boosted, self._norm_floors, out=self._statistics)
         torch._foreach_copy_(self._running_before, self._running)
+        for name in self._own_buffers:  # by name, since a layer may assign a new tensor to its buffer
+            self.average.get_buffer(name).copy_(self.model.get_buffer(name))
 
         go = rates.update * (self._pending > 0)
         clip = (self._max_norm / (torch.linalg.vector_norm(self._gradient) + 1e-6)).clamp_(max=1)
@@ -136,4 +167,9 @@ class Optimizer:
 
     def process_local_state(self) -> list[Tensor]:
         """The tensors that depend on which images this process saw."""
-        return [*self._running, *self._running_before, self._average_state]
+        return [
+            *self._running,
+            *self._running_before,
+            self._average_state,
+            *map(self.average.get_buffer, self._own_buffers),
+        ]

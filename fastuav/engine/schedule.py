@@ -7,7 +7,7 @@ from fastuav.engine.config import RECIPE_NOMINAL_BATCH, TrainConfig
 
 _T = TypeVar("_T")
 
-_NORM_MOMENTUM = 0.03  # that of every batch norm in the networks
+NORM_MOMENTUM = 0.03  # that of every batch norm in the built-in networks
 
 
 class Rates(NamedTuple, Generic[_T]):
@@ -69,7 +69,7 @@ class Schedule:
                     average_share=1 - config.average_decay * (1 - math.exp(-count / config.average_ramp)),
                     # At their usual pace the statistics take 200 batches to forget their start, and a short run would
                     # score nothing. Until then they follow the latest eighth of the batches so far.
-                    norm_boost=max(1 / (1 + batch / 8) / _NORM_MOMENTUM, 1.0),
+                    norm_boost=max(1 / (1 + batch / 8) / NORM_MOMENTUM, 1.0),
                 )
             )
         return rates

@@ -33,7 +33,7 @@ class Step:
         self.optimizer = Optimizer(
             model, self._criterion, max_norm=config.max_grad_norm, scale_loss=dtype == torch.float16
         )
-        self._forward = team.share_gradients(model)
+        self._forward = team.share_gradients(model, may_skip_layers=not model.capturable)
         self._render, self._device, self._dtype, self._processes = render, device, dtype, team.size
         self.totals = torch.zeros(4, device=device)
         """Sums over the batches that were not skipped: the box, class and DFL terms, and their count."""

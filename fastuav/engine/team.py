@@ -58,14 +58,14 @@ class Team:
             for tensor in tensors:
                 distributed.broadcast(tensor, 0)
 
-    def share_gradients(self, model: nn.Module) -> nn.Module:
+    def share_gradients(self, model: nn.Module, may_skip_layers: bool = False) -> nn.Module:
         """`model`, with gradients that are averaged over the processes."""
         if self.size == 1:
             return model
         # Buffers are made equal once an epoch, not at every step. Newer releases of torch have renamed the option.
         renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
         options: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
-        shared = DistributedDataParallel(model, **options)
+        shared = DistributedDataParallel(model, find_unused_parameters=may_skip_layers, **options)
         # By default it times every 100th step with CUDA events, which would break a graph captured at that step.
         shared._set_ddp_runtime_logging_sample_rate(2**31 - 1)
         return shared
@@ -91,6 +91,7 @@ def join_team(device: torch.device) -> Iterator[Team]:
         with warnings.catch_warnings():
             # A 1x1 weight has one layout in memory, which two sets of strides describe.
             warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
+            warnings.filterwarnings("ignore", ".*find_unused_parameters=True was specified")
             yield team
         atexit.unregister(_leave)
         atexit.register(_leave)  # only after a success: leaving can wait for a process that has died

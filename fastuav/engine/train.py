@@ -20,6 +20,7 @@ from fastuav.engine.run import Callback, Run
 from fastuav.engine.team import Team, join_team
 from fastuav.engine.weights import Weights
 from fastuav.errors import InputError
+from fastuav.models.architecture import Architecture
 from fastuav.models.yolo import YOLO, create_model
 
 
@@ -68,7 +69,7 @@ def _train(
             team.from_leader(Run(out).check_unused)
         dataset = load_dataset(data)
         train_samples, val_samples = training_splits(dataset, config.val)
-        model = _initial_model(config, dataset, start)
+        model = _initial_model(config, dataset, start, fresh=resumed is None or resumed.load_checkpoint() is None)
         check_kernels_once(device, dtype)
         config, spare = fit_batch(config, model, train_samples, device, dtype, team)
         run = resumed or team.from_leader(lambda: Run.create(out, dataset.path, config))
@@ -108,11 +109,19 @@ def fit_batch(
     return config, max(free - per_image * config.batch // team.size, 0)
 
 
-def _initial_model(config: TrainConfig, dataset: Dataset, start: Weights | None) -> YOLO:
+def _initial_model(config: TrainConfig, dataset: Dataset, start: Weights | None, fresh: bool) -> YOLO:
     assert config.model
+    # A user's model fetches its pretrained parts only if no checkpoint or weights of its own will replace them.
+    own, started_from = Architecture.parse(config.model).registered_as, start and start.model.architecture.name
+    pretrained = fresh and own not in (None, started_from)
     with torch.random.fork_rng(devices=[]):  # the caller's random state stays as it was
         torch.default_generator.manual_seed(config.seed)
-        model = create_model(config.model, len(dataset.classes))
+        model = create_model(config.model, len(dataset.classes), pretrained=pretrained)
+    if start and started_from == config.model and {*map(type, start.model.modules())} - {*map(type, model.modules())}:
+        raise InputError(
+            f"this {config.model} was given other blocks, which a run could not build again; "
+            "make the change in a function, and name that with fastuav.register_model"
+        )
     if start:
         start.start(model, dataset.classes)
     return model

@@ -47,8 +47,9 @@ def export(weights: Weights, out: str | Path) -> Path:
     model = copy.deepcopy(weights.model).to("cpu", torch.float32).eval()
     side = min(weights.imgsz, _LARGEST_CHECK)
     batches = [_textures(1, side, side), _textures(3, 160, 96)]
-    with use_backend("reference"), torch.no_grad(), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # they are guesses that a trace may be wrong, and the check below is the test
+    with use_backend("reference"), torch.no_grad(), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("ignore")
+        warnings.simplefilter("default", torch.jit.TracerWarning)
         expected = [model(images) for images in batches]
         if not all(output.isfinite().all() for output in expected):
             raise InputError(f"{path} was not written: the network's output is not finite; export other weights")
@@ -70,6 +71,11 @@ def export(weights: Weights, out: str | Path) -> Path:
         + f" These weights expect {weights.imgsz} px tiles of the image at its own resolution."
         * weights.tile
     )
+    if caught:
+        notice(
+            f"Line {caught[0].lineno} of {caught[0].filename} reads a tensor or its size in Python, and the export "
+            "keeps the answer that it got. Check the file on your own sizes and images."
+        )
     return path
 
 
@@ -99,6 +105,8 @@ def _to_onnx(model: YOLO, metadata: dict[str, str]) -> tuple[bytes, _Runner]:
 
     # The tracing exporter takes two seconds where the one built on torch.export takes forty, for the same operators.
     traced = io.BytesIO()
+    # It turns its own log on, which would print the whole graph with an error. This runs after that, in the trace.
+    model.register_forward_pre_hook(lambda *_: torch._C._jit_set_onnx_log_enabled(False))  # type: ignore[attr-defined]
     torch.onnx.export(
         model,
         (_textures(*_TRACED_SHAPE),),
@@ -122,7 +130,8 @@ def _to_onnx(model: YOLO, metadata: dict[str, str]) -> tuple[bytes, _Runner]:
 
 
 def _to_program(model: YOLO, metadata: dict[str, str]) -> tuple[bytes, _Runner]:
-    batch, rows, columns = (torch.export.Dim(name, min=1) for name in ("batch", "rows", "columns"))
+    # The exporter takes a map of one row or column for a special case, so sides start at twice the stride.
+    batch, rows, columns = (torch.export.Dim(name, min=least) for name, least in (("b", 1), ("h", 2), ("w", 2)))
     shapes = {0: batch, 2: MAX_STRIDE * rows, 3: MAX_STRIDE * columns}
     program = torch.export.export(model, (_textures(*_TRACED_SHAPE),), dynamic_shapes=(shapes,))
     for module in program.graph_module.modules():

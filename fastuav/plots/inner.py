@@ -19,6 +19,7 @@ from fastuav.plots.window import Window, centres, choose_zooms, mark, show
 
 _SMOOTH: dict[str, Any] = {"interpolation": "bilinear", "interpolation_stage": "data"}
 _SHORTEST_SCALE = 0.1  # or the faint scores of bare ground would be painted red
+_SURE = 4  # the power of scores in choosing a zoom, so that one sure object outweighs many doubtful ones
 _ZOOM_CELLS = 10  # the side of a panel of sampling points, in cells of the layer's output
 
 
@@ -42,7 +43,7 @@ def heat_maps(
         heat, covered = seen.heat(ids)
         own = np.isin(found.class_ids, ids)
         xyxy, scores = (found.xyxy[own], found.scores[own]) if own.any() else _hottest(heat, covered, window)
-        zoom = choose_zooms(window, xyxy, scores)[0]
+        zoom = choose_zooms(window, xyxy, scores**_SURE)[0]
         titles = [name, f"{own.sum():,} found, highest score {peaks[ids].max():#.2g}"], [f"pixels {zoom}"]
         for place, (part, lines) in enumerate(zip((window, zoom), titles, strict=True), 2 * index):
             axes = chart.panel(place, part, *lines)
@@ -97,7 +98,7 @@ def _zoom_side(seen: Probe, sampling: Sampling) -> float:
 def sampling_points(image: Picture, window: Window, seen: Probe, found: Detections, notes: Sequence[str]) -> Picture:
     """A panel for each DySample layer, zoomed in on the surest objects as far as the size of its cells needs."""
     closest = min(_zoom_side(seen, sampling) for sampling in seen.samplings)
-    centre = window.busiest(centres(found.xyxy), found.scores**4, closest).centre
+    centre = window.busiest(centres(found.xyxy), found.scores**_SURE, closest).centre
     keys: list[tuple[Artist, str]] = [(Line2D([], [], color="grey", marker="+", linestyle=""), "bilinear grid")]
     for group in range(max(len(sampling.points) for sampling in seen.samplings)):
         keys.append((Line2D([], [], color=_distinct_rgb(group), marker="o"), f"channel group {group + 1}"))

@@ -69,7 +69,7 @@ def resized_tower(trained: Any, new: Any) -> dict[str, Tensor]:
     """The state of a head's tower at the width of `new`: its most telling channels, or all and some of `new`'s."""
     state = {name: tensor.clone() for name, tensor in trained.state_dict().items()}
     fresh, width = new.state_dict(), new[2].in_channels
-    for index, reader in (1, "2.weight"), (0, "1.conv.weight"):
+    for index, reader in (0, "1.conv.weight"), (1, "2.weight"):
         values, weight = _typical_outputs(trained[index]), state[reader]
         order = (values.std(1) * weight.square().sum((0, 2, 3)).sqrt()).argsort(descending=True, stable=True)
         kept, dropped = order[:width].sort().values, order[width:]
@@ -83,8 +83,7 @@ def resized_tower(trained: Any, new: Any) -> dict[str, Tensor]:
         state[reader] = torch.cat([weight[:, kept], faint], 1)
         for name, tensor in state.items():
             if name.startswith(f"{index}.") and tensor.ndim:
-                added = fresh[name][len(kept) :].to(tensor)
-                state[name] = torch.cat([tensor[kept], added[:, : tensor.shape[1]] if tensor.ndim > 1 else added])
+                state[name] = torch.cat([tensor[kept], fresh[name][len(kept) :].to(tensor)])
     return state
 
 

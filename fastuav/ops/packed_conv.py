@@ -11,14 +11,21 @@ def can_pack() -> bool:
 
 
 class PackedConv(nn.Module):
-    """`conv` and then SiLU if asked, in one pass, with the weights laid out once as oneDNN reads them."""
+    """`conv` and then SiLU if asked, in one pass, with the weights kept as oneDNN reads them."""
 
     def __init__(self, conv: nn.Conv2d, silu: bool) -> None:
         super().__init__()
-        geometry = conv.padding, conv.stride, conv.dilation, conv.groups
-        # oneDNN chooses the layout for an input's shape. Another shape that wants another one gets a copy in each call.
-        weight = torch.ops.mkldnn._reorder_convolution_weight(conv.weight, *geometry, (1, conv.in_channels, 64, 64))
-        self._arguments: tuple[object, ...] = (weight, conv.bias, *geometry, "swish" if silu else "none", [], "")
+        self._weight, self._bias, self._activation = conv.weight, conv.bias, "swish" if silu else "none"
+        self._geometry = conv.padding, conv.stride, conv.dilation, conv.groups
+        self._packed: tuple[object, Tensor | None] = None, None
 
     def forward(self, x: Maps) -> Tensor:
-        return torch.ops.mkldnn._convolution_pointwise.default(joined(x), *self._arguments)
+        x, ops = joined(x), torch.ops.mkldnn
+        # The layout depends on the input's shape, and weights in another one make a call up to 15 times slower.
+        purpose = x.shape, torch.get_num_threads()
+        packed_for, weight = self._packed
+        if packed_for != purpose:
+            weight = ops._reorder_convolution_weight(self._weight, *self._geometry, x.shape)
+            self._packed = purpose, weight
+        x = x.contiguous(memory_format=torch.channels_last)
+        return ops._convolution_pointwise.default(x, weight, self._bias, *self._geometry, self._activation, [], "")

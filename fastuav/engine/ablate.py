@@ -1,6 +1,7 @@
 """Rerunning a paper's ablation: every row, under one recipe."""
 
 import dataclasses
+import gc
 import json
 from collections.abc import Sequence
 from dataclasses import replace
@@ -219,6 +220,7 @@ def _finish(run: Run, config: TrainConfig, start: Weights | None, judge: _Judge,
     except KeyboardInterrupt:
         notice("To go on with the whole ablation, give the same command again.")
         raise
+    gc.collect()  # or cycles among this run's objects keep its memory from the next row
     return team.from_leader(lambda: judge.score(run))
 
 

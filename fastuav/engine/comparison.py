@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from fastuav.console import notice
 from fastuav.engine.config import TrainConfig
 from fastuav.engine.files import write_atomically
 from fastuav.engine.pictures import save_picture
@@ -49,7 +50,8 @@ def compare(
     """`training` says how the rows were trained, and `speed` on what hardware and how they were timed."""
     first, (hardware, method) = contenders[0], speed
     scoring = f"{first.scores[0].images:,} images: {describe_rules(first.scores[0])}"
-    rows = [_row(each) | {"scored_by": describe_rules(first.scores[0]), "timed_on": hardware} for each in contenders]
+    context: dict[str, Any] = {"scored_by": describe_rules(first.scores[0]), "timed_on": hardware}
+    rows = [_row(each) | context for each in contenders]
     several = len(first.scores) > 1
     notes = [
         f"Training: {training}.",
@@ -87,6 +89,7 @@ def compare(
     }
     for name, draw in pictures.items():
         save_picture(study.folder / name, draw, "ablation")
+    notice(f"The table and its pictures are in {study.folder}")
     return Ablation(folder=study.folder, rows=rows, markdown=markdown)
 
 

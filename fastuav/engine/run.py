@@ -13,6 +13,7 @@ import filelock
 import yaml
 from torch import Tensor
 
+from fastuav.data.folders import OUTPUT_MARK
 from fastuav.engine.config import TrainConfig
 from fastuav.engine.files import output_folder, write_atomically
 from fastuav.engine.tensor_file import FORMAT_VERSION, check_version, load_tensors, save_tensors
@@ -29,6 +30,14 @@ Callback = Callable[["Run", Row], None]
 def best_epoch(history: list[Row]) -> int:
     """The epoch of the highest AP: the later on a tie, and the last where nothing was scored."""
     return max(history, key=lambda row: (-1 if row["ap"] is None else row["ap"], row["epoch"]))["epoch"]
+
+
+def results_folder(out: str | Path | None, default_name: str) -> Path:
+    """`output_folder`, marked if it is empty, so that a data set around it does not take its pictures for images."""
+    folder = output_folder(out, default_name)
+    if not any(folder.iterdir()):
+        (folder / OUTPUT_MARK).touch()
+    return folder
 
 
 class Run:
@@ -49,7 +58,7 @@ class Run:
 
     @classmethod
     def create(cls, out: str | Path | None, data: Path, config: TrainConfig) -> Self:
-        run = cls(output_folder(out, str(config.model)))
+        run = cls(results_folder(out, str(config.model)))
         run.check_unused()  # before the lock's file is added to someone else's folder
         with run.locked():
             run.check_unused()

@@ -10,9 +10,9 @@ from fastuav.data.cache import decode
 from fastuav.data.dataset import Sample
 from fastuav.engine.config import PredictConfig
 from fastuav.engine.frames import Frame
-from fastuav.engine.network import Rules
 from fastuav.engine.predictor import Predictor
 from fastuav.engine.weights import Weights
+from fastuav.ops.find_boxes import Rules
 
 _IMAGES = 4
 _WARMUP_PASSES = 3  # kernels compile, and graphs are captured
@@ -21,7 +21,7 @@ _LEAST_SECONDS = 1.0
 
 METHOD = (
     f"one image at a time, from decoded full-size pixels to boxes above {PredictConfig.conf}, with resizing and NMS; "
-    f"the median of passes over the first {_IMAGES} validation images, after a warm-up"
+    f"the median of passes over up to {_IMAGES} validation images, after a warm-up"
 )
 
 

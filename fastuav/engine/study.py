@@ -10,8 +10,8 @@ import yaml
 
 from fastuav.data.dataset import Dataset, Sample
 from fastuav.engine.config import TrainConfig
-from fastuav.engine.files import output_folder, refuse_existing, write_atomically
-from fastuav.engine.run import Run
+from fastuav.engine.files import refuse_existing, write_atomically
+from fastuav.engine.run import Run, results_folder
 from fastuav.engine.tensor_file import FORMAT_VERSION, check_version
 from fastuav.errors import InputError
 
@@ -76,7 +76,7 @@ class Study:
     def create(
         cls, out: str | Path | None, name: str, terms: Terms, rows: Sequence[str], sizes: dict[str, int]
     ) -> Self:
-        study = cls(output_folder(out, name))
+        study = cls(results_folder(out, name))
         for path in study.markdown, study.csv, *(study.folder / row for row in rows):
             refuse_existing(path)
         record = {"format_version": FORMAT_VERSION, "sizes": sizes, "terms": terms}

@@ -52,7 +52,9 @@ class Scores(Figures):
     @classmethod
     def from_dict(cls, record: dict[str, Any]) -> Self:
         """The reverse of `to_dict`."""
-        tables = {key: {name: Figures(**row) for name, row in record[key].items()} for key in ("per_class", "per_size")}
+        tables: dict[str, Any] = {
+            key: {name: Figures(**row) for name, row in record[key].items()} for key in ("per_class", "per_size")
+        }
         return cls(**record | tables)
 
 

@@ -11,6 +11,7 @@ import pytest
 from PIL import Image
 
 from fastuav import Detector
+from fastuav.data.load import load_dataset
 from fastuav.engine import loop, pictures
 from fastuav.engine.config import TrainConfig
 from fastuav.engine.events import write_events
@@ -94,6 +95,12 @@ def test_a_picture_replaces_only_one_of_the_same_owner(tmp_path):
     assert sorted(path.stem for path in tmp_path.iterdir()) == ["a", "a-2", "a-3", "a-4"]
     assert Image.open(tmp_path / "a.jpg").size == (9, 9)
     assert Image.open(tmp_path / "a-2.jpg").getpixel((5, 3)) == pytest.approx((0, 0, 255), abs=2)
+
+
+def test_a_run_among_the_images_adds_none_to_them(scenes, tmp_path):
+    data = shutil.copytree(scenes, tmp_path / "data")
+    Image.new("RGB", (9, 9)).save(Run.create(data / "images/train/run", data, TrainConfig()).curves)
+    assert len(load_dataset(data).splits["train"]) == 6
 
 
 def test_a_failing_picture_or_log_costs_nothing_else(scenes, tmp_path, monkeypatch, capsys):

@@ -1,5 +1,7 @@
 """Notices and progress bars. Both go to standard error, which leaves standard output to results."""
 
+import atexit
+import sys
 from typing import Any, Self
 
 from rich.console import Console
@@ -12,7 +14,8 @@ stderr = Console(stderr=True, markup=False, emoji=False, highlight=False)
 
 def notice(message: str) -> None:
     """Tell the user one thing."""
-    stderr.print(message, soft_wrap=True)
+    if not sys.is_finalizing():  # a generator that was left open ends when Rich is gone already
+        stderr.print(message, soft_wrap=True)
 
 
 class _ImageRate(ProgressColumn):
@@ -48,10 +51,12 @@ class Tally:
     def __enter__(self) -> Self:
         if self._bars:
             self._bars.__enter__()
+            atexit.register(self._bars.live.stop)  # give the cursor back even if a generator is left open
         return self
 
     def __exit__(self, *error: Any) -> None:
-        if self._bars:
+        if self._bars and not sys.is_finalizing():
+            atexit.unregister(self._bars.live.stop)
             self._bars.__exit__(*error)
 
     def begin_video(self, name: str, frames: int | None) -> None:

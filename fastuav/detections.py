@@ -99,6 +99,8 @@ class Detections:
         from fastuav.draw import draw_boxes  # late: it imports OpenCV
 
         pixels = self._pixels() if image is None else image
+        if not isinstance(pixels, np.ndarray) or pixels.shape[2:] != (3,) or pixels.dtype != np.uint8:
+            raise InputError("the image to draw on must be an (H, W, 3) uint8 NumPy array, in BGR order")
         classes = self.classes or [str(i) for i in range(self.class_ids.max(initial=0) + 1)]
         return draw_boxes(pixels, self.xyxy, self.class_ids, classes, self.scores, steady=self.frame is not None)
 

@@ -43,3 +43,9 @@ def test_other_scripts_get_their_own_glyphs(pair):
         pytest.skip("no installed font has these characters")
     first, second = (render_text(character, 16, (255, 255, 255), (0, 0, 0)) for character in pair)
     assert not np.array_equal(first, second)
+
+
+def test_a_legend_avoids_boxes_except_in_a_video():
+    for steady in False, True:
+        drawn = draw_boxes(blank(), [[0, 0, 100, 100]] * 50, [0] * 50, ["car"], steady=steady)
+        assert ((drawn[5:12, 5:40] != 90).any(), (drawn[:12, -40:] != 90).any()) == (steady, not steady)

@@ -23,8 +23,6 @@ _VISDRONE_UNSCORED = (0, 11)
 _VISDRONE_ROW = "left,top,width,height,score,category,-1,-1"
 _COCO_RECORD = '{"image_id": ..., "category_id": ..., "bbox": [left, top, width, height], "score": ...}'
 
-visdrone_rows, coco_records = Detections.to_visdrone, Detections.to_coco
-
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class _Stated:

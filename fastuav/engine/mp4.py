@@ -9,7 +9,7 @@ from pathlib import Path
 import av
 import cv2
 import numpy as np
-from av.video.reformatter import VideoReformatter
+from av.video.reformatter import Colorspace, VideoReformatter
 
 from fastuav.detections import Detections
 from fastuav.engine.video import Reader, Shot
@@ -74,8 +74,8 @@ class Mp4Writer:
             self._stream.width,  # a stream may change its size
             self._stream.height,
             "yuv420p",
-            dst_colorspace="ITU709",
-            dst_color_range="MPEG",
+            dst_colorspace=Colorspace.ITU709,
+            dst_color_range=_LIMITED_RANGE,
         )
         self._last = max(self._last + 1, round((shot.time - self._start) / self._tick))
         frame.pts, frame.time_base = self._last, self._tick

@@ -109,7 +109,12 @@ class Writer:
         if self.kind == "image":
             refuse_existing(files[0])
             with closing(Mp4Writer(files[0], reader, first)) as movie, _new_text(files[1]) as table:
-                yield lambda shot, found: (movie.add(shot, found), _add_rows(table, found))
+
+                def write(shot: "Shot", found: Detections) -> None:
+                    movie.add(shot, found)
+                    _add_rows(table, found)
+
+                yield write
         elif self.kind == "visdrone":
             with _new_text(files[0]) as text:
                 yield lambda _, found: text.write(found.to_visdrone())

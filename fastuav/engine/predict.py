@@ -179,6 +179,7 @@ class _Job:
 
         def write(result: tuple[Entry, Detections]) -> tuple[Entry, Detections]:
             entry, found = result
+            assert not isinstance(entry.item, Video)
             load = partial(read_image, entry.item.absolute()) if isinstance(entry.item, Path) else Held(entry.item)
             found = replace(found, load_image=load)
             if writer:
@@ -188,8 +189,9 @@ class _Job:
         results = self._detect(readable())
         draws = writer and writer.kind == "image" and not alone
         for entry, found in ahead(write, results, 0, lambda each: _bytes(each[0])) if draws else map(write, results):
-            is_passing = isinstance(entry.item, np.ndarray) and not listed
-            yield replace(found, load_image=self._recent.add(entry.item)) if is_passing else found
+            if isinstance(entry.item, np.ndarray) and not listed:  # nobody else holds a generator's images
+                found = replace(found, load_image=self._recent.add(entry.item))
+            yield found
 
     def _video(self, entry: Entry, writer: Writer | None, tally: Tally) -> Generator[Detections, None, None]:
         from fastuav.engine.video import open_video, read_again  # late: it imports FFmpeg

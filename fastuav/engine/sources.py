@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
 from fastuav.data.folders import IMAGE_SUFFIXES, files_in
-from fastuav.data.images import _stretch, to_bgr8
+from fastuav.data.images import stretch, to_bgr8
 from fastuav.engine.frames import Source
 from fastuav.errors import InputError
 
@@ -110,7 +110,7 @@ def _named(name: str) -> list[Item]:
             raise InputError(f"no image or video matches {path}")
     else:
         # What stands before an @ may be the password of a URL that lacks its scheme.
-        shown = re.sub(r"^[^/\\]+:[^\\].*@", "...@", str(path))
+        shown = re.sub(r":[^\\].*@", ":...@", str(path))
         raise InputError(f"{shown}: no such file or folder; name an image, a video, a folder, a pattern or a URL")
     return [Video(file, str(file), file.stem) if file.suffix.lower() in VIDEO_SUFFIXES else file for file in files]
 
@@ -142,7 +142,7 @@ def _from_pillow(image: Image.Image) -> NDArray[np.uint8]:
     try:
         upright = ImageOps.exif_transpose(image)
         if upright.mode.startswith(("I", "F")):
-            return to_bgr8(_stretch(np.asarray(upright)))
+            return to_bgr8(stretch(np.asarray(upright)))
         with_alpha = upright.convert("LA") if upright.mode == "La" else upright
         return to_bgr8(np.asarray(with_alpha.convert("RGBA" if upright.mode in ("P", "RGBa") else "RGB"))[..., 2::-1])
     except (OSError, SyntaxError, ValueError) as error:

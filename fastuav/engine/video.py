@@ -1,5 +1,6 @@
 """Reading video files, cameras and streams, frame by frame and upright."""
 
+import errno
 import itertools
 import threading
 import time
@@ -21,6 +22,8 @@ from fastuav.errors import InputError
 
 _TIMEOUT_SECONDS = 10.0
 _USUAL_RATE = Fraction(30)
+_CATCHING_UP = 0.8  # of real time
+_SOUND_DELAY = 0.25  # seconds that a sound codec may add to a container's stated length
 
 
 class Shot(NamedTuple):
@@ -158,8 +161,9 @@ class _Container(Reader):
         self.rate = Fraction(stream.guessed_rate or stream.average_rate or _USUAL_RATE)
         self._seconds = (stream.frames if self._is_avi else stream.duration or 0) * self._tick
         self._seconds = self._seconds or Fraction(self._container.duration or 0, av.time_base)
-        self.live = not (video.path or self._seconds)
-        self.length = stream.frames or round(self._seconds * self.rate) or None
+        # A live MP4 states the length of its first fragment, but neither its size nor a count of frames.
+        self.live = not (video.path or (self._seconds and (stream.frames or self._container.size)))
+        self.length = None if self.live else stream.frames or round(self._seconds * self.rate) or None
         self.frame_bytes = 3 * stream.width * stream.height
         self.pixel_aspect = Fraction(stream.sample_aspect_ratio or 1)
         stream.thread_type = "SLICE" if self.live else "AUTO"  # each thread with a frame of its own adds to the lag
@@ -167,6 +171,8 @@ class _Container(Reader):
     def shots(self) -> Generator[Shot, None, None]:
         name, count, now, longest = self._video.name, 0, -1 / self.rate, 1 / self.rate
         first: int | None = None
+        has_sound, due = bool(self._container.streams.audio), 0.0
+        in_bursts = self.live and self._container.format.name == "hls"
         with self._container:
             try:
                 for count, frame in enumerate(self._decoded(), 1):
@@ -175,11 +181,17 @@ class _Container(Reader):
                     stated = now if pts is None or first is None else self._on_grid((pts - first) * self._tick)
                     step = stated - now if stated > now else 1 / self.rate
                     now, longest = now + step, max(longest, step)
+                    if in_bursts:  # spread a segment's frames out, or all but its last would be passed over
+                        due = max(due + _CATCHING_UP * min(float(step), 1), time.monotonic())
+                        time.sleep(max(due - time.monotonic(), 0))
                     yield Shot(self._upright(frame), count - 1, now, pts)
             except av.FFmpegError as error:
-                raise InputError(f"{name}: the video broke off after {count:,} frames ({_cause(error)})") from None
-        cut_short = self._reached and self._reached + 2 * longest < self._seconds
-        if not count or (not self.live and (cut_short or self._damaged)):
+                if not (self.live and error.errno == errno.EIO):  # what FFmpeg makes of a server that ends its answer
+                    raise InputError(f"{name}: the video broke off after {count:,} frames ({_cause(error)})") from None
+        cut_short = self._reached and self._reached + 2 * longest + _SOUND_DELAY * has_sound < self._seconds
+        if not count:
+            raise InputError(f"{name}: no frame of the video could be decoded; check that it plays")
+        if not self.live and (cut_short or self._damaged):
             share = f"{count:,} of {self.length:,}" if self.length and self.length > count else f"{count:,}"
             raise InputError(f"{name}: the video is cut short or damaged, and {share} frames were read; copy it again")
 
@@ -193,8 +205,9 @@ class _Container(Reader):
             return self._upright(frame) if frame and frame.pts == pts else None
 
     def _decoded(self) -> Iterator[av.VideoFrame]:
-        """Goes on past damage, and notes how far picture and sound reach, since a stated length may be either's."""
-        for packet in self._container.demux(self._stream, *self._container.streams.audio):
+        """Goes on past damage, and notes how far any track reaches, since a stated length may be the longest's."""
+        tracks = self._container.streams
+        for packet in self._container.demux(self._stream, *tracks.audio, *tracks.subtitles):
             if (stamp := packet.dts if packet.pts is None else packet.pts) is not None:
                 self._reached = max(self._reached, (stamp + (packet.duration or 0)) * Fraction(packet.time_base))
             if packet.stream is self._stream:

@@ -183,6 +183,20 @@ def test_pycocotools_takes_our_coco_file_and_gives_our_score(detector, half_righ
     assert fastuav.score_predictions(tmp_path / "rows", file).ap == pytest.approx(ours.ap)
 
 
+def test_yolo_files_are_labels_in_the_data_sets_numbering(weights, scenes, tmp_path):
+    folder = shutil.copytree(scenes, tmp_path / "scenes")
+    trained = Weights.load(weights)
+    dataclasses.replace(trained, classes=trained.classes[::-1]).save(tmp_path / "turned.safetensors")
+    [found] = Detector(tmp_path / "turned.safetensors").predict(
+        folder / "images/val/0000.jpg", out=tmp_path, format="yolo", data=folder, conf=0.1, max_det=9
+    )
+    shutil.copy(tmp_path / "0000.txt", folder / "labels/val")
+    dataset = load_dataset(folder)
+    sample = dataset.split("val")[0]
+    assert len(found) == 9 and [dataset.classes[i] for i in sample.class_ids] == found.names
+    np.testing.assert_allclose(sample.boxes_xyxy, found.xyxy, atol=1e-3)
+
+
 def test_stems_are_not_mistaken_for_the_ids_of_other_images(tmp_path):
     images = [{"id": id, "file_name": f"{3 - id}.jpg", "width": 99, "height": 99} for id in (1, 2)]
     boxes = [{"id": id, "image_id": id, "category_id": 1, "bbox": [30 * id, 0, 9, 9]} for id in (1, 2)]

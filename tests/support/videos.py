@@ -1,0 +1,67 @@
+"""Small videos with a red square that moves, and a predictor that finds it at no cost."""
+
+import itertools
+from fractions import Fraction
+from types import SimpleNamespace
+
+import av
+import numpy as np
+
+from fastuav.detections import Detections
+from fastuav.engine.config import PredictConfig
+from fastuav.engine.predict import predict
+
+NTSC = Fraction(30000, 1001)
+WEIGHTS = SimpleNamespace(classes=("car",), category_ids=(0,), imgsz=96, tile=False)
+
+
+class SquareFinder:
+    batch = 4
+
+    def __call__(self, frames, config, rules):
+        frames = iter(frames)
+        while batch := list(itertools.islice(frames, self.batch)):
+            yield from map(self.find, batch)
+
+    def find(self, frame):
+        places = np.argwhere((frame.pixels[..., 2] > 170) & (frame.pixels[..., 0] < 90))[:, ::-1]
+        boxes = np.array([[*places.min(0), *places.max(0) + 1]] if len(places) else np.zeros((0, 4)))
+        return Detections(
+            xyxy=boxes * frame.width / frame.pixels.shape[1],
+            scores=np.full(len(boxes), 0.5),
+            class_ids=np.zeros(len(boxes), np.int64),
+            classes=WEIGHTS.classes,
+            path=frame.path,
+        )
+
+
+def stream(source, out=None, finder=None, **options):
+    return predict(WEIGHTS, finder or SquareFinder(), source, PredictConfig(device="cpu", **options), out)
+
+
+def square(number):
+    left = 2 * (number % 30) + 4
+    return [left, 40, left + 12, 52]
+
+
+def scene(number, width=96, height=64):
+    image = np.full((height, width, 3), (140, 110, 60), np.uint8)
+    left, top, right, bottom = square(number)
+    image[top:bottom, left:right] = 20, 20, 240
+    return image
+
+
+def write_video(path, count=12, *, times=None, size=(96, 64), codec="libx264", pixels="yuv420p", prepare=None, **mux):
+    """`times` are in milliseconds. `prepare` may change the container and the stream before the first frame."""
+    with av.open(f"file:{path}", "w", container_options=mux) as container:
+        video = container.add_stream(codec, NTSC, {"g": "8", "qmax": "12"})
+        video.width, video.height, video.pix_fmt = *size, pixels
+        video.codec_context.time_base = tick = Fraction(1, 1000) if times else 1 / NTSC
+        if prepare:
+            prepare(container, video)
+        for number, pts in enumerate(times or range(count)):
+            frame = av.VideoFrame.from_ndarray(scene(number, *size), "bgr24")
+            frame.pts, frame.time_base = pts, tick
+            container.mux(video.encode(frame))
+        container.mux(video.encode())
+    return path

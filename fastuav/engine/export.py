@@ -106,7 +106,7 @@ def _to_onnx(model: YOLO, metadata: dict[str, str]) -> tuple[bytes, _Runner]:
     # The tracing exporter takes two seconds where the one built on torch.export takes forty, for the same operators.
     traced = io.BytesIO()
     # It turns its own log on, which would print the whole graph with an error. This runs after that, in the trace.
-    model.register_forward_pre_hook(lambda *_: torch._C._jit_set_onnx_log_enabled(False))  # type: ignore[attr-defined]
+    model.register_forward_pre_hook(lambda *_: torch._C._jit_set_onnx_log_enabled(False))
     torch.onnx.export(
         model,
         (_textures(*_TRACED_SHAPE),),

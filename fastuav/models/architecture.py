@@ -78,7 +78,7 @@ class Architecture:
                 + ". For a model of your own, first import the module that calls fastuav.register_model, "
                 f"or install it with an entry point in the group {ENTRY_POINTS}"
             )
-        return cls(base=base, **dict.fromkeys(switches, True))
+        return cls(base=base, registered_as=None, **dict.fromkeys(switches, True))
 
     @property
     def name(self) -> str:

@@ -83,5 +83,5 @@ def fold_batch_norms(model: _Model) -> _Model:
     folded = copy.deepcopy(model).eval()
     for module in list(folded.modules()):
         if isinstance(module, ConvNorm) and _can_fold(module):
-            module.conv, module.bn = fuse_conv_bn_eval(module.conv, module.bn), nn.Identity()
+            module.conv, module.bn = fuse_conv_bn_eval(module.conv, module.bn), nn.Identity()  # type: ignore[arg-type]
     return folded.eval().requires_grad_(False)

@@ -24,7 +24,7 @@ def training_curves(history: History, best_epoch: int, notes: Sequence[str]) -> 
     panels = {"Training loss": _LOSSES}
     if any(row["ap"] is not None for row in history):
         panels["Validation"] = _SCORES
-    chart = Chart(620 * len(panels), 400, "Training curves", notes)
+    chart = Chart(620 * len(panels) + 20, 400, "Training curves", notes)
     for place, (title, columns) in enumerate(panels.items()):
         axes = _panel(chart, 620 * place + 60, 20, 440, 330, title)
         entries = [(_line(axes, [history], name, f"C{i}"), label) for i, (name, label) in enumerate(columns.items())]

@@ -26,6 +26,7 @@ def speed_against_accuracy(points: Mapping[str, tuple[float, float, float | None
         entries.append((axes.axvline(_REAL_TIME, color="0.4", linestyle=":"), real_time))
         fastest = max(fastest, _REAL_TIME)
     axes.set_xlim(0, 1.1 * fastest)
+    axes.set_ylim(max(axes.get_ylim()[0], 0), None)
     axes.grid()
     chart.legend(610, 10, entries)
     return chart.picture()

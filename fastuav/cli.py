@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import inspect
 import json
+import os
 import signal
 import sys
 from collections.abc import Callable
@@ -117,13 +118,19 @@ def resume(
 
 @app.command()
 @_with_options(ValConfig)
-def val(weights: WeightsFile, data: Data, as_json: Json = False, **options: Any) -> None:
+def val(
+    weights: WeightsFile,
+    data: Data,
+    out: Annotated[Path | None, typer.Option(help="A folder for curves and sample predictions.")] = None,
+    as_json: Json = False,
+    **options: Any,
+) -> None:
     """Score weights on labelled images."""
     from fastuav.engine.detector import Detector
 
-    scores = Detector(weights).val(data, **options)
+    scores = Detector(weights).val(data, out=out, **options)
     cost = (
-        f"{scores.parameters:,} parameters, {scores.gflops:.2f} GFLOPs at {scores.imgsz} px, "
+        f"{scores.parameters:,} parameters, {scores.gflops:.2f} GFLOPs at {scores.imgsz} px{' a tile' * scores.tile}, "
         f"{scores.images_per_second:.1f} images/s on {scores.device}"
     )
     _show(Group(report(scores), cost), scores.to_dict(), as_json)
@@ -198,7 +205,9 @@ def ablate(
     config = AblateConfig.from_options(options)
     from fastuav.engine.ablate import ablate
 
-    print(ablate(paper, data, config, out).markdown)
+    table = ablate(paper, data, config, out).markdown
+    if os.environ.get("RANK", "0") == "0":  # once, under torchrun
+        print(table)
 
 
 @app.command("inspect")

@@ -95,9 +95,9 @@ class Detector:
         """Finish a run that was stopped, and return its best detector."""
         return cls(resume(folder, data, device, callbacks).best)
 
-    def val(self, data: str | Path, **options: Any) -> ValScores:
-        """Score the weights on a labelled split."""
-        return validate(self._trained, data, ValConfig.from_options(options))
+    def val(self, data: str | Path, *, out: str | Path | None = None, **options: Any) -> ValScores:
+        """Score the weights on a labelled split. With `out`, draw curves and sample predictions in that folder."""
+        return validate(self._trained, data, ValConfig.from_options(options), out)
 
     def predict(self, source: Source, *, out: str | Path | None = None, **options: Any) -> list[Detections]:
         """Find objects in files, folders, patterns, videos, cameras, streams, BGR arrays, PIL images or tensors.

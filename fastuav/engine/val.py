@@ -17,6 +17,7 @@ from fastuav.data.load import evaluation_split, load_dataset
 from fastuav.detections import Detections
 from fastuav.engine.config import ValConfig
 from fastuav.engine.devices import describe, pick_device
+from fastuav.engine.files import output_folder
 from fastuav.engine.frames import Frame, ahead
 from fastuav.engine.info import count_gflops, count_parameters
 from fastuav.engine.network import Rules
@@ -102,21 +103,30 @@ class Validator:
         return frame
 
 
-def validate(weights: Weights, data: str | Path, config: ValConfig) -> ValScores:
+def validate(weights: Weights, data: str | Path, config: ValConfig, out: str | Path | None = None) -> ValScores:
+    """Score `weights`, and draw what lies behind the scores in the folder `out`, if one is given."""
     config, device = config.for_weights(weights.imgsz, weights.tile), pick_device(config.device)
     assert config.imgsz
     dataset = load_dataset(data)
     split, samples = evaluation_split(dataset, config.split, trained_on=weights.trained_on)
     validator = Validator(dataset, split, samples, config, Team(), keep_images=False)
     gflops = count_gflops(weights.model, config.imgsz)
+    folder = None if out is None else output_folder(out, "val")
     started = time.perf_counter()
-    scores = validator.score(validator.detect(weights, device))
+    found = validator.detect(weights, device)
+    scores = validator.score(found)
+    seconds = time.perf_counter() - started
+    if folder:
+        from fastuav.engine.pictures import write_pictures  # late: Matplotlib takes half a second to import
+
+        write_pictures(folder, found, samples, dataset.classes, scores)
+        notice(f"The pictures are in {folder}")
     return ValScores(
         **vars(scores),
         imgsz=config.imgsz,
         tile=bool(config.tile),
         parameters=count_parameters(weights.model),
         gflops=gflops,
-        images_per_second=len(samples) / (time.perf_counter() - started),
+        images_per_second=len(samples) / seconds,
         device=describe(device),
     )

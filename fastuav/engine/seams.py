@@ -9,7 +9,7 @@ every side then grows outwards, the union of two is their maximum, and the inter
 """
 
 from collections.abc import Callable
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -39,8 +39,8 @@ class _Boxes(NamedTuple):
     views: Tensor
     """The tile; one more than the last for the whole frame; and a negative number of its own for a joined box."""
 
-    def take(self, index: Tensor) -> Self:
-        return self._make(field[index] for field in self)
+    def take(self, index: Tensor) -> "_Boxes":
+        return _Boxes(*(field[index] for field in self))
 
     @property
     def reach(self) -> Tensor:
@@ -55,18 +55,17 @@ def merge(in_tiles: Tensor, in_frames: Tensor, grid: Grid, classes: int, rules: 
     full-size pixels, as is the result. That is laid out, ordered and capped as `Network.find` does it.
     """
     tiles = len(grid.windows)
+    windows, edges, cores = _layout(grid).to(in_tiles.device).unbind()
     rows = torch.cat([in_tiles, in_frames])
     index = in_tiles[:, 0].long()
     frames = torch.cat([index // tiles, in_frames[:, 0].long()])
     views = torch.cat([index % tiles, index.new_full((len(in_frames),), tiles)])
-    windows, edges, cores = _layout(grid).to(rows.device).unbind()
 
     sides = _flipped(rows[:, 1:5] + windows[views, :2].repeat(1, 2))
     sizes = sides + sides.roll(2, 1)
     centres = (sides - sides.roll(2, 1)) / 2
-    large = max(_LARGE_SHRUNKEN * max(grid.image) / max(grid.tile), _LARGE_SHARE * max(grid.tile))
     answers = (centres <= cores[views] + _DOUBT_PIXELS + _CORE_SHARE * sizes).all(1)
-    answers &= (views < tiles) | (sizes.amax(1) >= large)
+    answers[len(index) :] &= _needs_whole_frame(sides[len(index) :], edges[:-1], grid)
     seams = edges[views].masked_fill(sides + _DOUBT_PIXELS + _CUT_SHARE * sizes < edges[views], torch.inf)
     boxes = _Boxes(sides, seams, rows[:, 5], frames * classes + rows[:, 6].long(), views)
 
@@ -91,6 +90,12 @@ def _layout(grid: Grid) -> Tensor:
     outwards = np.array([-1, -1, 1, 1])
     edges = np.where(windows == whole, np.inf, windows * outwards)
     return torch.from_numpy(np.stack([windows, edges, cores * outwards])).float()
+
+
+def _needs_whole_frame(sides: Tensor, edges: Tensor, grid: Grid) -> Tensor:
+    """Which of the whole frame's boxes are large, and in no tile whole. Tiles know better of the rest."""
+    large = max(_LARGE_SHRUNKEN * max(grid.image) / max(grid.tile), _LARGE_SHARE * max(grid.tile))
+    return ((sides[:, :2] + sides[:, 2:]).amax(1) >= large) & ~(sides[:, None] < edges).all(2).any(1)
 
 
 def _join(boxes: _Boxes, windows: Tensor) -> _Boxes:

@@ -235,10 +235,11 @@ def test_close_neighbours_that_both_tiles_see_stay_two():
     assert found == [(*first, 0.9, 0), (*second, 0.8, 0)]
 
 
-def test_the_whole_frame_adds_large_objects_only_and_completes_fragments():
-    small, blurry = (100, 100, 110, 112, 0.4, 0), (104, 96, 122, 118, 0.9, 0)
-    missed, fragment, complete = (50, 300, 300, 500, 0.7, 0), (450, 10, 640, 90, 0.9, 0), (448, 8, 800, 92, 0.3, 0)
-    assert merged([fragment, small], [], [blurry, missed, complete]) == [(*complete[:4], 0.9, 0), missed, small]
+def test_the_whole_frame_adds_only_what_no_tile_shows_whole_and_completes_fragments():
+    small, blurry, in_a_tile = (100, 100, 110, 112, 0.4, 0), (104, 96, 122, 118, 0.9, 0), (50, 300, 300, 500, 0.7, 0)
+    missed, fragment, complete = (400, 300, 750, 500, 0.7, 0), (450, 10, 640, 90, 0.9, 0), (448, 8, 800, 92, 0.3, 0)
+    found = merged([fragment, small], [], [blurry, in_a_tile, missed, complete])
+    assert found == [(*complete[:4], 0.9, 0), missed, small]
 
 
 def test_a_mosaic_of_objects_is_merged_without_comparing_all_with_all():
@@ -263,4 +264,4 @@ def test_a_real_network_predicts_and_scores_in_tiles_as_its_weights_say(weights,
     assert len(found) and (np.diff(found.scores) <= 0).all() and 0 <= found.xyxy.min() <= found.xyxy.max() <= 96
     np.testing.assert_allclose(found.scores, asked.scores, atol=1e-4)
     assert len(found) != len(detector.predict(image, tile=False)[0])
-    assert detector.val(scenes).ap == Detector(weights).val(scenes, tile=True).ap
+    assert 0 < detector.val(scenes, max_det=20).ap50 != detector.val(scenes, max_det=20, tile=False).ap50

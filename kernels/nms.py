@@ -33,15 +33,11 @@ def _append(
     numbers: tl.tensor,
     passed: tl.tensor,
 ) -> None:
-    """Count the candidates (anchors, classes) that `passed`, and store the keys that there is room for."""
-    ones = passed.to(tl.int32)
-    per_anchor = tl.sum(ones, 1)
-    total = tl.sum(per_anchor, 0)
-    if total > 0:
-        first = tl.atomic_add(count_ptr, total, sem="relaxed")
-        slots = first + (tl.cumsum(per_anchor, 0) - per_anchor)[:, None] + tl.cumsum(ones, 1) - ones
-        keys = (scores.to(tl.int32, bitcast=True).to(tl.int64) << 32) | (numbers ^ LAST_NUMBER).to(tl.int64)
-        tl.store(keys_ptr + slots, keys, passed & (slots < capacity))
+    """Count the candidates that `passed`, and store the keys that there is room for."""
+    ones = tl.full(numbers.shape, 1, tl.int32)
+    slots = tl.atomic_add(count_ptr + 0 * ones, ones, passed, sem="relaxed")
+    keys = (scores.to(tl.int32, bitcast=True).to(tl.int64) << 32) | (numbers ^ LAST_NUMBER).to(tl.int64)
+    tl.store(keys_ptr + slots, keys, passed & (slots < capacity))
 
 
 @triton.jit(do_not_specialize=["height", "width", "stride", "start", "anchors", "capacity", "every_class"])
@@ -85,7 +81,7 @@ def _offer_kernel(
         best = tl.maximum(best, top)
     passed = best > 0
     if every_class == 0:
-        _append(keys_ptr, count_ptr, capacity, best[:, None], (first_numbers + best_class)[:, None], passed[:, None])
+        _append(keys_ptr, count_ptr, capacity, best, first_numbers + best_class, passed)
 
     if tl.max(best, 0) > 0:
         bins = tl.load(bins_ptr + bin_offsets(rows), passed[:, None, None], other=0.0).to(tl.float32)
@@ -104,6 +100,12 @@ def _overlaps(a: tl.tuple, b: tl.tuple) -> tl.tensor:
     shared = tl.maximum(across, 0.0) * tl.maximum(down, 0.0)
     both = ((a[2] - a[0]) * (a[3] - a[1]))[:, None] + ((b[2] - b[0]) * (b[3] - b[1]))[None, :]
     return tl.div_rn(shared, tl.maximum(both - shared, 1e-30))
+
+
+@triton.jit
+def _count_ahead(ahead: tl.tensor, chosen: tl.tensor) -> tl.tensor:
+    """For each j, how many `chosen` i have `ahead[i, j]`."""
+    return tl.sum((ahead & chosen[:, None]).to(tl.int32), 0)
 
 
 @triton.jit
@@ -165,17 +167,17 @@ def _suppress_kernel(
 
         # Each round settles at least the next candidate, and in practice a few rounds settle all.
         ahead = earlier & (class_ids[:, None] == class_ids[None, :])
-        beats = (ahead & (_overlaps(box, box) > iou)).to(tl.int32)
+        beats = ahead & (_overlaps(box, box) > iou)
         alive = (beaten == 0).to(tl.int32)
         changes = tl.sum(alive, 0)
         while changes > 0:
-            settled = (beaten + tl.sum(beats * alive[:, None], 0) == 0).to(tl.int32)
+            settled = (beaten + _count_ahead(beats, alive > 0) == 0).to(tl.int32)
             changes = tl.sum(settled ^ alive, 0)
             alive = settled
 
-        places += tl.sum(ahead.to(tl.int32) * alive[:, None], 0)
+        places += _count_ahead(ahead, alive > 0)
         alive = tl.where(places < class_cap, alive, 0)
-        slots = kept + tl.cumsum(alive, 0) - alive
+        slots = kept + _count_ahead(earlier, alive > 0)
         stays = (alive > 0) & (slots < room)
         tl.store(kept_ptr + slots, numbers, stays)
         kept += tl.sum(stays.to(tl.int32), 0)
@@ -183,7 +185,7 @@ def _suppress_kernel(
         x1, x2 = _restore(box[0], left, shown_x, whole_x), _restore(box[2], left, shown_x, whole_x)
         y1, y2 = _restore(box[1], top, shown_y, whole_y), _restore(box[3], top, shown_y, whole_y)
         shows = stays & ((x2 > x1) & (y2 > y1))
-        row_ptrs = rows_ptr + (written + tl.cumsum(shows.to(tl.int32), 0) - 1).to(tl.int64) * 7
+        row_ptrs = rows_ptr + (written + _count_ahead(earlier, shows)).to(tl.int64) * 7
         tl.store(row_ptrs, tl.zeros([BLOCK], tl.float32) + image.to(tl.float32), shows)
         tl.store(row_ptrs + 1, x1, shows)
         tl.store(row_ptrs + 2, y1, shows)
@@ -231,6 +233,7 @@ def offer_and_suppress(
             CLASSES=classes,
             BLOCK_C=class_block(classes),
             BLOCK=OFFER_BLOCK,
+            num_warps=1,
         )
         start += height * width
 

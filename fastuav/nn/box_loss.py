@@ -6,11 +6,6 @@ from torch import Tensor, nn
 from fastuav.ops.box_loss import FOCUSED_LOSSES, BoxLossName, box_loss, check_box_loss, update_running_mean
 
 
-def _recomputing() -> bool:
-    """Whether activation checkpointing is repeating a call. A second update would change that call's gradient."""
-    return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1
-
-
 class BoxLoss(nn.Module):
     """One of the losses in `fastuav.ops.box_loss.BOX_LOSSES`.
 
@@ -30,9 +25,13 @@ class BoxLoss(nn.Module):
         if self.running_mean is not None:
             self.running_mean.fill_(1)
 
+    def moves_mean(self) -> bool:
+        """In training, unless activation checkpointing repeats a call: a second move would change its gradient."""
+        return self.training and (torch.compiler.is_compiling() or torch._C._current_graph_task_id() == -1)
+
     def forward(self, predicted_xyxy: Tensor, target_xyxy: Tensor) -> Tensor:
         """The loss (...) of each pair of boxes (..., 4)."""
-        if self.training and self.running_mean is not None and not _recomputing():
+        if self.running_mean is not None and self.moves_mean():
             predicted = predicted_xyxy.detach()
             # An infinite box has an IoU of 0. Times zero it is NaN, which leaves the mean alone.
             misses = box_loss(predicted, target_xyxy.detach(), "iou") + (predicted * 0).sum(-1)

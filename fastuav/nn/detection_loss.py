@@ -1,5 +1,6 @@
 """The loss that trains the detectors."""
 
+import warnings
 from collections.abc import Sequence
 
 from torch import Tensor, nn
@@ -36,6 +37,11 @@ class DetectionLoss(nn.Module):
         Returns the scalar to back-propagate, which is the batch size times the sum of the terms, and the detached
         terms (box, class, DFL) with their gains.
         """
+        if type(self.box_loss) is not BoxLoss:
+            found = type(self.box_loss).__name__
+            raise TypeError(f"the box loss is fused with the assigner, so it must be a BoxLoss itself; got {found}")
+        if self.box_loss._forward_hooks or self.box_loss._forward_pre_hooks:
+            warnings.warn("the box loss is fused, and its hooks never run; hook the DetectionLoss", stacklevel=1)
         return detection_loss(
             maps,
             targets,
@@ -43,7 +49,7 @@ class DetectionLoss(nn.Module):
             kind=self.box_loss.kind,
             gains=self.gains,
             running_mean=self.box_loss.running_mean,
-            training=self.training,
+            training=self.box_loss.moves_mean(),
         )
 
     def extra_repr(self) -> str:

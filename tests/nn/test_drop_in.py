@@ -16,6 +16,7 @@ from fastuav.nn.blocks import SPPF, C2f
 from fastuav.nn.conv import Conv, fold_batch_norms
 from tests.support.census import Census
 from tests.support.compare import assert_close
+from tests.support.losses import table
 from tests.support.twin import random_map, step, unsettle_norms
 
 
@@ -295,6 +296,19 @@ def test_the_triton_back_end_refuses_what_it_cannot_fuse(parent, child, x):
     layer.get_submodule(child).register_forward_hook(lambda *_: None)
     with use_backend("triton"), pytest.raises(TypeError, match=r'hook.*choose "auto"'):
         layer(x)
+
+
+def test_the_detection_loss_does_not_pass_over_its_box_loss_in_silence():
+    criterion = fastuav.DetectionLoss((8, 16), "wiou3")
+    maps = [[torch.randn(1, channels, side, side) for side in (4, 2)] for channels in (64, 1)]
+    targets = table((2, 2, 30, 30, 0, 0))
+    criterion.box_loss.eval()
+    with criterion.box_loss.register_forward_hook(print), pytest.warns(match="hooks never run"):
+        criterion(maps, targets)
+    assert criterion.box_loss.running_mean == 1
+    criterion.box_loss = type("Own", (BoxLoss,), {})()
+    with pytest.raises(TypeError, match="got Own"):
+        criterion(maps, targets)
 
 
 def test_folding_leaves_hooked_and_parametrized_layers_alone():

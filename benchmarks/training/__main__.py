@@ -22,13 +22,16 @@ from fastuav.data.load import load_dataset
 
 PEER = "Ultralytics, YOLOv8n+P2, defaults"
 OURS = "fastuav, YOLOv8n+P2"
-EPOCHS = {
-    PEER: {"side": "peer", "model": "yolov8n-p2.yaml"},
-    "Ultralytics, YOLOv8n+P2, best settings": {"side": "peer", "model": "yolov8n-p2.yaml", "best": True},
-    "Ultralytics, YOLOv8n, defaults": {"side": "peer", "model": "yolov8n.yaml"},
-    OURS: {"side": "ours", "model": "yolov8n+p2", "val": True},
-    "fastuav, ADA-YOLO": {"side": "ours", "model": "ada-yolo"},
+_PEER_P2 = {"side": "peer", "model": "yolov8n-p2.yaml"}
+ROWS = {
+    "peer": (PEER, _PEER_P2),
+    "patched": ("Ultralytics, YOLOv8n+P2, defaults and fastuav.patch", _PEER_P2 | {"patch": True}),
+    "best": ("Ultralytics, YOLOv8n+P2, best settings", _PEER_P2 | {"best": True}),
+    "plain": ("Ultralytics, YOLOv8n, defaults", {"side": "peer", "model": "yolov8n.yaml"}),
+    "ours": (OURS, {"side": "ours", "model": "yolov8n+p2", "val": True}),
+    "ada-yolo": ("fastuav, ADA-YOLO", {"side": "ours", "model": "ada-yolo"}),
 }
+"""The whole epochs, by the names that --rows takes."""
 PARTS = {
     # The dense loss reads values on the host, so on a GPU that row has no graph either.
     "with Ultralytics' dense loss": {"without": "loss"},
@@ -83,6 +86,7 @@ def main():
     parser.add_argument("--batch", type=int, default=16)
     parser.add_argument("--imgsz", type=int, default=640)
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=SECTIONS)
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS, help="of `epochs`; the first is the base")
     options = parser.parse_args()
     if options.epochs < 2:
         parser.error("the first epoch is not timed, so --epochs must be 2 or more")
@@ -95,13 +99,15 @@ def main():
         folder = Path(scratch)
         data = write_copy(dataset, folder / "data", options.images)
         if "epochs" in options.only:
-            epochs = record["speeds"] = {name: run(folder, data, **sizes, **job) for name, job in EPOCHS.items()}
-            show_speeds("Whole epochs", epochs, epochs[PEER])
-            share = 548 * epochs[OURS]["val_seconds_an_image"] / (6471 / epochs[OURS]["images_per_second"])
-            print(f"At these rates, validating VisDrone's 548 images costs {share:.1%} of an epoch of its 6,471.")
+            jobs = dict(ROWS[row] for row in options.rows)
+            epochs = record["speeds"] = {name: run(folder, data, **sizes, **job) for name, job in jobs.items()}
+            show_speeds("Whole epochs", epochs, next(iter(epochs.values())))
+            if OURS in epochs:
+                share = 548 * epochs[OURS]["val_seconds_an_image"] / (6471 / epochs[OURS]["images_per_second"])
+                print(f"At these rates, validating VisDrone's 548 images costs {share:.1%} of an epoch of its 6,471.")
         if "parts" in options.only:
             parts = record["parts"] = {
-                OURS: record.get("speeds", {}).get(OURS) or run(folder, data, **sizes, **EPOCHS[OURS])
+                OURS: record.get("speeds", {}).get(OURS) or run(folder, data, **sizes, **ROWS["ours"][1])
             }
             parts |= {
                 name: run(folder, data, **sizes, side="ours", model="yolov8n+p2", **job) for name, job in PARTS.items()

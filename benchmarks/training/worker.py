@@ -1,4 +1,4 @@
-"""Runs one job of the training benchmark, and imports only the side that it measures."""
+"""Runs one job of the training benchmark, and imports only what it measures."""
 
 import contextlib
 import json
@@ -60,7 +60,11 @@ def peer(job):
         best = {"cache": "ram", "deterministic": False, "channels_last": True, "compile": ON_GPU, "workers": cores}
         if not ON_GPU:  # it leaves a core unused by default
             model.add_callback("on_train_start", lambda _: torch.set_num_threads(cores))
-    with contextlib.suppress(Done):
+    if job.get("patch"):
+        import fastuav
+
+        fastuav.patch(model)
+    with contextlib.suppress(Done), mock.patch("ultralytics.data.utils.check_font"):  # which would download one
         model.train(
             **{name: job[name] for name in ("data", "epochs", "batch", "imgsz")},
             **{"optimizer": "SGD", "close_mosaic": 0, "val": False, "plots": False, "project": job["scratch"]},
@@ -105,6 +109,7 @@ def train(job, each_step, **options):
             out=Path(job["scratch"], "run"),
             **{name: job.get(name) for name in ("epochs", "batch", "imgsz", "augment")},
             **{"recipe": "yolov8", "nominal_batch": 64, "close_mosaic": 0, "val": job.get("val", False)},
+            plots=False,
             **options,
         )
 

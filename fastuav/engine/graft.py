@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-_FAINT = 0.05
+_FAINT = 0.02
 """What is left of random weights."""
 _OTHER_LEVELS_LOGIT = -4.0
 """Gives each of an ASFF's other levels a share of under 2%."""
@@ -67,23 +67,37 @@ def bridge(c2f: Any, trained: Any) -> None:
 
 def resized_tower(trained: Any, new: Any) -> dict[str, Tensor]:
     """The state of a head's tower at the width of `new`: its most telling channels, or all and some of `new`'s."""
-    state = {name: tensor.clone() for name, tensor in trained.state_dict().items()}
-    fresh, width = new.state_dict(), new[2].in_channels
-    for index, reader in (0, "1.conv.weight"), (1, "2.weight"):
-        values, weight = _typical_outputs(trained[index]), state[reader]
-        order = (values.std(1) * weight.square().sum((0, 2, 3)).sqrt()).argsort(descending=True, stable=True)
-        kept, dropped = order[:width].sort().values, order[width:]
+    width = new[2].in_channels
+    return _cut(trained, width) if width < trained[2].in_channels else _padded(trained, new)
 
-        lost = weight[:, dropped].sum((2, 3)) @ values[dropped].mean(1)  # what those channels added on average
+
+def _cut(tower: Any, width: int) -> dict[str, Tensor]:
+    state = {name: tensor.clone() for name, tensor in tower.state_dict().items()}
+    for index, reader in (1, "2.weight"), (0, "1.conv.weight"):
+        values, weight = _typical_outputs(tower[index]), state[reader]
+        says = weight.square().sum((2, 3)).sqrt() * values.std(1)  # of each channel, in each of the reader's outputs
+        kept = says.norm(dim=0).argsort(descending=True, stable=True)[:width].sort().values
+        state |= {name: each[kept] for name, each in state.items() if name.startswith(f"{index}.") and each.ndim}
+
+        # Those that are kept make up for the spread of the rest, and the reader's shift for their mean.
+        gain = (says.sum(1) / says[:, kept].sum(1)).sqrt().nan_to_num(1, posinf=1)
+        state[reader] = weight[:, kept] * gain[:, None, None, None]
+        lost = weight.sum((2, 3)) @ values.mean(1) - state[reader].sum((2, 3)) @ values[kept].mean(1)
         if index:
             state["2.bias"] += lost
         else:
             state["1.bn.running_mean"] -= lost
-        faint = _FAINT * fresh[reader][:1, len(kept) :].to(weight).expand(len(weight), -1, -1, -1)
-        state[reader] = torch.cat([weight[:, kept], faint], 1)
-        for name, tensor in state.items():
-            if name.startswith(f"{index}.") and tensor.ndim:
-                state[name] = torch.cat([tensor[kept], fresh[name][len(kept) :].to(tensor)])
+    return state
+
+
+def _padded(trained: Any, new: Any) -> dict[str, Tensor]:
+    state = {name: tensor.clone() for name, tensor in new.state_dict().items()}
+    state["1.conv.weight"][: trained[2].in_channels] *= _FAINT
+    outputs = trained[2].out_channels  # the classes stay the trained ones here
+    state["2.weight"] = _FAINT * state["2.weight"][:1].repeat(outputs, 1, 1, 1)
+    state["2.bias"] = state["2.bias"].new_empty(outputs)
+    for name, tensor in trained.state_dict().items():
+        state[name][tuple(map(slice, tensor.shape))] = tensor
     return state
 
 

@@ -78,7 +78,7 @@ def _counterpart(name: str, source: YOLO, model: YOLO) -> str:
 
 def _resized_towers(source: YOLO, model: YOLO) -> dict[str, Tensor]:
     """Under the model's names, the source's towers that have another width there. P2 and the classes both set it."""
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for kind in "cv2", "cv3":
         towers, trained = getattr(model.head, kind), getattr(source.head, kind)
         for level, old in zip(reversed(range(len(towers))), reversed(trained), strict=False):

@@ -56,20 +56,28 @@ class Weights:
     @classmethod
     def _load_ours(cls, path: Path) -> Self:
         tensors, description = load_tensors(path, "weights")
+        damaged = f"{path} is damaged: its tensors and its description do not agree"
         try:
-            model = create_model(description["model"], len(description["classes"]))
+            name, classes = str(description["model"]), tuple(description["classes"])
+            settings = {
+                "category_ids": tuple(description["category_ids"]),
+                "imgsz": description["preprocessing"]["imgsz"],
+                "tile": description["preprocessing"].get("tile", False),
+                "trained_on": description["trained_on"],
+            }
+        except (KeyError, TypeError) as error:
+            raise InputError(damaged) from error
+        try:
+            model = create_model(name, len(classes))
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from error
+        try:
             fit_class_towers(model, tensors)
             model.load_state_dict(tensors)
-            return cls(
-                model=model.eval(),
-                classes=tuple(description["classes"]),
-                category_ids=tuple(description["category_ids"]),
-                imgsz=description["preprocessing"]["imgsz"],
-                tile=description["preprocessing"].get("tile", False),
-                trained_on=description["trained_on"],
-            )
-        except (KeyError, IndexError, TypeError, RuntimeError) as error:
-            raise InputError(f"{path} is damaged: its tensors and its description do not agree") from error
+        except (IndexError, RuntimeError) as error:
+            changed = f"{path} does not fit the network now registered as {name}; restore the code that trained it"
+            raise InputError(changed if model.architecture.registered_as else damaged) from error
+        return cls(model=model.eval(), classes=classes, **settings)
 
     def start(self, model: YOLO, classes: tuple[str, ...]) -> None:
         """Copy into `model` every tensor that has a counterpart there, start its new parts, and say what was done."""

@@ -10,7 +10,8 @@ from typing import Any
 def overlay(target: Any, name: str, method: Callable[..., Any]) -> None:
     """Move `target` to a subclass of its class, in which `name` is `method`. Its attributes stay as they are."""
     if not is_overlaid(target):
-        target.__class__ = _subclass(type(target), name, method)
+        base: Any = type(target)
+        target.__class__ = _subclass(base, name, method)
 
 
 def is_overlaid(target: Any) -> bool:

@@ -1,6 +1,7 @@
 """Speeding up a model that someone else built."""
 
 from collections import Counter
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from torch import nn
@@ -42,6 +43,7 @@ def _patch_modules(model: nn.Module) -> str:
     """Returns what was done, in words."""
     patched: Counter[str] = Counter()
     left: list[str] = []
+    patcher: Callable[[Any], str | None]
     for name, module in model.named_modules():
         if is_ultralytics_model(module):
             kind, where, patcher = "assigner and loss", "the loss", patch_loss

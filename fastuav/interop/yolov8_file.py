@@ -74,7 +74,7 @@ def read_yolov8(path: Path) -> Checkpoint:
             f"{path} is not a YOLOv8 detector: {error}; "
             "only yolov8n, s, m, l and x are read, with or without P2, so give one of those"
         ) from None
-    except (AttributeError, KeyError, IndexError, TypeError, ValueError, RuntimeError) as error:
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"{path} is damaged: its network is incomplete, or not finite; give another file") from error
 
 

@@ -3,7 +3,7 @@
 import pickle
 import runpy
 import shutil
-import zipfile
+import sys
 from pathlib import Path
 from unittest import mock
 
@@ -28,10 +28,8 @@ def train(tmp_path, monkeypatch):
     write_scenes(tmp_path / "data", {"train": 2, "val": 2}, 64)
     options = {"epochs": 1, "imgsz": 64, "batch": 2, "nbs": 2, "device": "cpu", "optimizer": "SGD", "plots": False}
     options |= {"deterministic": False, "project": tmp_path}
-    threads = torch.get_num_threads()
     with mock.patch.dict("os.environ"), mock.patch("torch.set_num_threads"):
         yield lambda name: runpy.run_path(EXAMPLES / name)["main"](tmp_path / "data/data.yaml", **options)
-    assert torch.get_num_threads() == threads
 
 
 def test_a_patched_run_uses_our_loss_and_saves_plain_files(train, tmp_path, capsys):
@@ -54,17 +52,13 @@ def test_a_patched_run_uses_our_loss_and_saves_plain_files(train, tmp_path, caps
 
     images = torch.rand(1, 3, 64, 64)
     for path in model.trainer.best, tmp_path / "interrupted.pt":
-        with zipfile.ZipFile(path) as file:  # the names that opening it imports
-            names = torch._weights_only_unpickler.get_globals_in_pkl(file.open(file.namelist()[0]))
-        assert "ultralytics.nn.tasks.DetectionModel" in names
-        assert not [
-            name for name in names if not name.startswith(("ultralytics.", "torch.", "collections.", "builtins."))
-        ]
+        with mock.patch.dict(sys.modules, {name: None for name in sys.modules if name.startswith("fastuav")}):
+            theirs = ultralytics.YOLO(path).model
+            expected = theirs(images)[0]
+        assert type(theirs) is ultralytics.nn.tasks.DetectionModel
         detector = fastuav.Detector(path)
         assert (detector.name, detector.classes, detector.info()["imgsz"]) == ("yolov8n+p2", CLASSES, 64)
-        torch.testing.assert_close(
-            detector.model(images), ultralytics.YOLO(path).model(images)[0], rtol=1e-3, atol=1e-3
-        )
+        torch.testing.assert_close(detector.model(images), expected, rtol=1e-3, atol=1e-3)
 
 
 def test_the_callback_is_added_once_and_reaches_other_processes():

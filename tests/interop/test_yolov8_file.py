@@ -1,9 +1,9 @@
 import copy
 import re
-import subprocess
 import sys
 import zipfile
 from pathlib import Path, PureWindowsPath
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -123,13 +123,8 @@ def test_files_from_elsewhere_load(file, tmp_path, pattern, replacement):
 
 
 def test_loading_needs_no_ultralytics(file):
-    code = f"""
-import sys
-sys.modules["ultralytics"] = None
-from fastuav.engine.weights import Weights
-print(Weights.load({str(file)!r}).imgsz)
-"""
-    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "96\n"
+    with mock.patch.dict(sys.modules, {name: None for name in sys.modules if name.startswith("ultralytics")}):
+        assert Weights.load(file).imgsz == 96
 
 
 def test_loading_leaves_the_random_state_and_the_allowed_classes_alone(file):

@@ -257,11 +257,13 @@ def test_a_mosaic_of_objects_is_merged_without_comparing_all_with_all():
     assert len(found) == len(corners) and (found[:, 3:5] - found[:, 1:3] == 30).all()
 
 
-def test_a_real_network_predicts_and_scores_in_tiles_as_its_weights_say(weights, scenes, tmp_path):
+def test_a_real_network_predicts_and_scores_in_tiles_as_its_weights_say(weights, scenes, tmp_path, monkeypatch):
     dataclasses.replace(Weights.load(weights), tile=True).save(tmp_path / "tiled.safetensors")
     detector, image = Detector(tmp_path / "tiled.safetensors"), next((scenes / "images/val").iterdir())
     (found,), (asked,) = detector.predict(image, batch=3), Detector(weights).predict(image, tile=True, batch=1)
     assert len(found) and (np.diff(found.scores) <= 0).all() and 0 <= found.xyxy.min() <= found.xyxy.max() <= 96
     np.testing.assert_allclose(found.scores, asked.scores, atol=1e-4)
     assert len(found) != len(detector.predict(image, tile=False)[0])
-    assert 0 < detector.val(scenes, max_det=20).ap50 != detector.val(scenes, max_det=20, tile=False).ap50
+    grids = []
+    monkeypatch.setattr(predictor_module, "merge", lambda *given: grids.append(given[2][:2]) or merge(*given))
+    assert detector.val(scenes, max_det=20, batch=1).images == 5 and grids == [((96, 96), (64, 64))] * 5

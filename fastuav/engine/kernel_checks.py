@@ -135,7 +135,7 @@ def _boxes(inputs: _Inputs) -> Sequence[Tensor]:
     maps = HeadMaps(
         [inputs.noise(2, 64, *size) for size in sizes], [(inputs.noise(2, 10, *size) * 4).round() / 4 for size in sizes]
     )
-    found = []
+    found: list[Tensor] = []
     for rules in Rules(0.6, 0.7, False, None), Rules(0.6, 0.7, True, 6, True):
         if kernels_run_on(inputs.device, inputs.dtype):
             rows = find_boxes(maps, head.strides, placement, rules)

@@ -13,7 +13,7 @@ from fastuav.nn.head import Head
 from fastuav.ops.fusable import is_plain, is_pointwise
 from fastuav.ops.levels import BINS
 
-_DENSE_SHARE = 0.6  # of a map's cells, from which convolving all is faster than gathering some; on a Zen 3
+_DENSE_SHARE = 0.6  # of a map's cells, past which all are convolved: a gathered cell costs more than one in a map
 _CHUNK = 512  # cells gathered at once, whose patches then stay in the cache
 _DOWN, _ACROSS = (step.ravel() for step in np.mgrid[-1:2, -1:2])
 

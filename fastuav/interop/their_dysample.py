@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from fastuav.interop.overlay import original, overlay
 from fastuav.interop.trial import agree, trial
 from fastuav.nn.dysample import DySample
-from fastuav.ops.dispatch import exporting
+from fastuav.ops.dispatch import exporting, use_triton
 from fastuav.ops.dysample import dysample
 from fastuav.ops.fusable import is_pointwise
 
@@ -52,7 +52,8 @@ def _sample(module: Any, x: Tensor) -> Tensor:
 
 
 def _forward(self: Any, x: Tensor) -> Tensor:
-    if exporting() or not _has_plain_parts(self):
+    gains = use_triton(x) or not x.is_contiguous()  # without kernels, ours is the faster only in channels-last
+    if exporting() or not (gains and _has_plain_parts(self)):
         return original(self).forward(self, x)
     out = _sample(self, x)
     return out.contiguous() if x.is_contiguous() else out  # the layers after it may `view` it

@@ -15,7 +15,7 @@ from fastuav.interop.patch import patch
 from tests.support.compare import assert_close
 from tests.support.losses import UltralyticsLoss, random_targets
 from tests.support.oracle import ultralytics_model
-from tests.support.twin import step
+from tests.support.twin import random_map, step
 
 
 class Theirs(nn.Module):
@@ -92,19 +92,19 @@ def test_the_authors_dysample_keeps_its_state_and_results(options, op, capsys):
     torch.testing.assert_close(patched.state_dict(), plain.state_dict(), rtol=0, atol=0)
 
     op.reset_mock()
-    inputs = [torch.randn(2, 3, 5, 7)]
+    inputs = [random_map((2, 3, 5, 7))]
     actual, expected = step(patched, inputs), step(plain.double(), [inputs[0].double()])
     assert op.call_count == 1
-    assert actual["output 0"].is_contiguous()
     for name, value in expected.items():
         assert_close(actual[name], value, what=name)
 
 
-def test_a_patched_dysample_runs_the_kernels(device):
+def test_a_patched_dysample_runs_the_kernels_and_keeps_the_layout(device, op):
     plain, x = Theirs(8).to(device), torch.randn(1, 8, 3, 4, device=device)
     with fastuav.use_backend("triton"):
-        out = patch(copy.deepcopy(plain))(x.contiguous(memory_format=torch.channels_last))
-    assert "_DySample" in out.grad_fn.name()
+        out = patch(copy.deepcopy(plain))(x)
+    assert op.call_count == 4  # after three trials
+    assert out.is_contiguous()
     assert_close(out, plain.double()(x.double()))
 
 
@@ -116,7 +116,7 @@ def test_look_alikes_are_left_alone(kind, capsys):
 
 
 def test_copies_keep_the_patch_and_pickles_lose_it(op):
-    patched, x = patch(Theirs(8)), torch.randn(1, 8, 3, 4)
+    patched, x = patch(Theirs(8)), random_map((1, 8, 3, 4))
     assert b"fastuav" not in pickle.dumps(patched)
     assert type(pickle.loads(pickle.dumps(patched))) is Theirs
     twin = copy.deepcopy(patched)
@@ -127,7 +127,7 @@ def test_copies_keep_the_patch_and_pickles_lose_it(op):
 
 
 def test_the_compiler_sees_the_patch():
-    graphs, patched, x = [], patch(Theirs(8)), torch.randn(1, 8, 3, 4)
+    graphs, patched, x = [], patch(Theirs(8)), random_map((1, 8, 3, 4))
     compiled = torch.compile(patched, fullgraph=True, backend=lambda graph, _: graphs.append(graph.code) or graph)
     assert_close(compiled(x), Theirs.forward(patched, x))
     assert "init_pos" not in graphs[0]
@@ -136,7 +136,7 @@ def test_the_compiler_sees_the_patch():
 def test_a_child_that_is_hooked_later_is_still_called():
     patched, seen = patch(Theirs(8)), []
     patched.offset.register_forward_hook(lambda *_: seen.append(True))
-    patched(torch.randn(1, 8, 3, 4))
+    patched(random_map((1, 8, 3, 4)))
     assert seen
 
 

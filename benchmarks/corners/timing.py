@@ -1,0 +1,59 @@
+"""Times one case."""
+
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+
+import fastuav
+from benchmarks.measure import DEVICE, DTYPE, ON_GPU, sample_seconds
+from fastuav.engine.info import count_gflops
+from fastuav.engine.weights import Weights
+
+RUN_COMMAND = """
+import atexit, pathlib, fastuav.cli
+atexit.register(lambda: pathlib.Path("status").write_text(pathlib.Path("/proc/self/status").read_text()))
+fastuav.cli.main()
+"""
+
+
+def peak_mib(status):
+    return int(re.search(r"VmHWM:\s*(\d+) kB", Path(status).read_text())[1]) / 1024  # getrusage's is inherited
+
+
+def time_command(arguments, folder):
+    if not arguments:
+        return " | "
+    started, here = time.perf_counter(), tempfile.mkdtemp(dir=folder)
+    done = subprocess.run([sys.executable, "-c", RUN_COMMAND, *map(str, arguments)], cwd=here, capture_output=True)
+    if done.returncode:
+        raise SystemExit(f"{arguments} failed:\n{done.stderr.decode()[-2000:]}")
+    return f"{time.perf_counter() - started:.1f} | {peak_mib(Path(here, 'status')):,.0f}"
+
+
+def time_network(name, classes, batch, pixels, data, folder):
+    """GFLOP/s and images a second of prediction and of training, then the peak. Random weights find no boxes."""
+    (height, width), model, here = (
+        pixels.shape[:2],
+        fastuav.create_model(name, classes),
+        Path(tempfile.mkdtemp(dir=folder)),
+    )
+    names = tuple(map(str, range(classes)))
+    Weights(model=model, classes=names, category_ids=names, imgsz=width).save(here / "random.safetensors")
+    detector, gflops = fastuav.Detector(here / "random.safetensors"), count_gflops(model, width)
+    predicted = batch / statistics.median(sample_seconds(lambda: detector.predict([pixels] * batch, batch=batch)))
+    # An epoch is one batch. Training images are square, and a step is three times the forward pass's arithmetic.
+    run = detector.train(data, out=here, batch=batch, epochs=20 if ON_GPU else 3, val=False, plots=False)
+    trained = batch / min(row["seconds"] for row in run.history)
+    peak = torch.cuda.max_memory_allocated() / 2**20 if ON_GPU else peak_mib("/proc/self/status")
+    return predicted, predicted * gflops * height / width, trained, trained * gflops * 3, peak
+
+
+def matrix_product_gflops():
+    square = torch.rand(2048 * (1 + ON_GPU), 2048 * (1 + ON_GPU), device=DEVICE, dtype=DTYPE)
+    return 2 * len(square) ** 3 / min(sample_seconds(lambda: square @ square)) / 1e9

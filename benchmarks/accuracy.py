@@ -16,6 +16,7 @@ import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -23,7 +24,7 @@ import fastuav
 from benchmarks.measure import ON_GPU, environment
 from benchmarks.training.data import write_copy
 from fastuav.data.load import load_dataset
-from fastuav.engine.weights import Weights
+from fastuav.weights.weights import Weights
 
 PEER, OURS = "Ultralytics, YOLOv8n+P2", "fastuav, YOLOv8n+P2"
 SECTIONS = {
@@ -66,7 +67,7 @@ def train_peer(start, data, folder, recipe):
     model.add_callback("on_train_epoch_end", end)
     # It scales the weight decay to `nbs`, where ours is always that of 64 images.
     same = {"optimizer": "SGD", "nbs": recipe["batch"], "weight_decay": 5e-4 * recipe["batch"] / 64}
-    with contextlib.suppress(Done):
+    with contextlib.suppress(Done), mock.patch("ultralytics.data.utils.check_font"):  # which would download one
         model.train(data=str(data), project=str(folder), val=False, plots=False, verbose=False, **same, **recipe)
     start.save(folder / "last.safetensors")
     return folder / "last.safetensors"

@@ -20,9 +20,9 @@ from benchmarks.measure import DEVICE, ON_GPU, environment
 from benchmarks.training.data import write_copy
 from fastuav.data.images import read_image, scaled_size
 from fastuav.data.load import load_dataset
-from fastuav.engine.weights import Weights
 from fastuav.models.architecture import padded
 from fastuav.ops.letterbox import Placement, letterbox
+from fastuav.weights.weights import Weights
 from tests.support.oracle import ultralytics_model
 
 IMGSZ, MAX_DET = 640, 500

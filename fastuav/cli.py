@@ -17,8 +17,8 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table
 
 from fastuav import __version__
+from fastuav.config import AblateConfig, ExplainConfig, PredictConfig, ScoreConfig, TrainConfig, ValConfig
 from fastuav.console import notice
-from fastuav.engine.config import AblateConfig, ExplainConfig, PredictConfig, ScoreConfig, TrainConfig, ValConfig
 from fastuav.errors import DivergedError, InputError, KernelError
 from fastuav.metrics.scores import report
 from fastuav.settings import Settings
@@ -33,7 +33,7 @@ app = typer.Typer(
 
 Data = Annotated[Path, typer.Argument(metavar="DATA", help="A VisDrone, COCO, YOLO or Pascal VOC folder or file.")]
 WeightsFile = Annotated[
-    str, typer.Argument(metavar="WEIGHTS", help="A .safetensors file of ours, or a YOLOv8 .pt file.")
+    str, typer.Argument(metavar="WEIGHTS", help="A file of ours, a YOLOv8 .pt file, or ada-yolo-thermal.")
 ]
 Out = Annotated[Path | None, typer.Option(help="The folder to write to. Default: a new one under runs/.")]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda or a card such as cuda:1.")]
@@ -99,7 +99,7 @@ def demo(out: Out = None, device: Device = "auto") -> None:
 def train(data: Data, out: Out = None, **options: Any) -> None:
     """Train a detector."""
     config = TrainConfig.from_options(options)
-    from fastuav.engine.train import train
+    from fastuav.training.train import train
 
     train(data, config, out)
 
@@ -111,7 +111,7 @@ def resume(
     device: Annotated[str | None, typer.Option(help="Another device than the run's.")] = None,
 ) -> None:
     """Go on with a run from its last finished epoch."""
-    from fastuav.engine.train import resume
+    from fastuav.training.train import resume
 
     resume(folder, data, device)
 
@@ -203,7 +203,7 @@ def ablate(
 ) -> None:
     """Train and score every row of a paper's ablation. Run it again to finish one that was stopped."""
     config = AblateConfig.from_options(options)
-    from fastuav.engine.ablate import ablate
+    from fastuav.ablation.ablate import ablate
 
     table = ablate(paper, data, config, out).markdown
     if os.environ.get("RANK", "0") == "0":  # once, under torchrun
@@ -221,9 +221,9 @@ def inspect_data(
 ) -> None:
     """Show what was understood of a data set, and draw some of its labels."""
     from fastuav.data import summary
+    from fastuav.data.files import output_folder, refuse_existing
     from fastuav.data.images import write_image
     from fastuav.data.load import load_dataset
-    from fastuav.engine.files import output_folder, refuse_existing
 
     dataset = load_dataset(data)
     facts = summary.summarize(dataset, imgsz)
@@ -252,8 +252,8 @@ def info(
 @app.command()
 def doctor(device: Device = "auto") -> None:
     """Say which device and back end will be used, and check each op there against its reference."""
-    from fastuav.engine import doctor
-    from fastuav.engine.devices import pick_device
+    from fastuav.runtime import doctor
+    from fastuav.runtime.devices import pick_device
 
     place = pick_device(device)
     _show(_facts(doctor.environment(place)))

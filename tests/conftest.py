@@ -1,8 +1,14 @@
 import os
 import re
 
+import numpy as np
 import pytest
 import torch
+
+import fastuav
+from fastuav.data.images import list_images, read_image
+from fastuav.data.scenes import CLASSES, write_scenes
+from fastuav.weights.weights import Weights
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
     os.environ["OMP_NUM_THREADS"] = "1"
@@ -38,6 +44,36 @@ def _own_cache(tmp_path_factory):
 def kernel_names(pytestconfig):
     sources = "".join(path.read_text(encoding="utf-8") for path in (pytestconfig.rootpath / "kernels").glob("*.py"))
     return set(re.findall(r"^def (_\w+_kernel)\(", sources, re.MULTILINE))
+
+
+@pytest.fixture(scope="session")
+def scenes(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("scenes")
+    write_scenes(folder, {"train": 6, "val": 5}, size=96)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def weights(scenes, tmp_path_factory):
+    """A file of an untrained network. Its boxes have the size of the scenes' objects, and some scores pass 0.25."""
+    torch.manual_seed(0)
+    model = fastuav.create_model("ada-yolo", len(CLASSES))
+    for module in model.modules():
+        if isinstance(module, torch.nn.BatchNorm2d):
+            module.momentum = 1.0
+    images = np.stack([read_image(path, 64)[..., ::-1] for path in list_images(scenes / "images/train")])
+    with torch.no_grad():
+        model(torch.from_numpy(images).permute(0, 3, 1, 2) / 255)
+        for name, buffer in model.named_buffers():
+            if name.endswith("running_var"):
+                buffer *= 1.2  # or the features of other images grow from layer to layer
+        for level, (box_tower, class_tower) in enumerate(zip(model.head.cv2, model.head.cv3, strict=True)):
+            box_tower[2].weight.zero_()
+            box_tower[2].bias.copy_(torch.arange(16).repeat(4) * -1.0)
+            class_tower[2].bias.fill_(-20 if level else -1.2)
+    path = tmp_path_factory.mktemp("weights") / "untrained.safetensors"
+    Weights(model=model, classes=CLASSES, category_ids=(0, 1, 2), imgsz=64).save(path)
+    return path
 
 
 def pytest_terminal_summary(terminalreporter):

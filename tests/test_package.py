@@ -7,7 +7,8 @@ import zipfile
 import pytest
 
 # A module may import from its own part and from those after it.
-ORDER = ["__main__", "cli", "engine", "plots", "metrics", "data", "interop", "models", "nn", "ops", "kernels"]
+ORDER = ["__main__", "cli", "engine", "ablation", "training", "inference", "media", "weights", "runtime", "config"]
+ORDER += ["plots", "metrics", "data", "interop", "models", "nn", "ops", "kernels"]
 ORDER += ["settings", "detections", "draw", "console", "errors"]
 
 

@@ -12,8 +12,8 @@ import torch
 
 import fastuav
 from benchmarks.measure import DEVICE, DTYPE, ON_GPU, sample_seconds
-from fastuav.engine.info import count_gflops
-from fastuav.engine.weights import Weights
+from fastuav.models.info import count_gflops
+from fastuav.weights.weights import Weights
 
 RUN_COMMAND = """
 import atexit, pathlib, fastuav.cli

@@ -100,7 +100,7 @@ def take_out(part, stack):
 
 def train(job, each_step, **options):
     import fastuav
-    from fastuav.engine.step import Step
+    from fastuav.training.step import Step
 
     call = Step.__call__
     with mock.patch.object(Step, "__call__", lambda *arguments: (call(*arguments), each_step())):

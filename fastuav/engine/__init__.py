@@ -1,1 +1,1 @@
-"""Training, validation and prediction."""
+"""`Detector`, and the commands that are one file each."""

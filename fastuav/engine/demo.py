@@ -4,11 +4,11 @@ import json
 from pathlib import Path
 
 from fastuav.console import notice
+from fastuav.data.files import output_folder, refuse_existing, write_atomically
 from fastuav.data.images import list_images
 from fastuav.data.scenes import write_scenes
 from fastuav.engine.detector import Detector
-from fastuav.engine.files import output_folder, refuse_existing, write_atomically
-from fastuav.engine.val import ValScores
+from fastuav.inference.val import ValScores
 
 _SCENES = {"train": 256, "val": 32, "test": 64}
 _EPOCHS = 14

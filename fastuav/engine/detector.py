@@ -7,26 +7,29 @@ from typing import Any, Self
 
 import numpy as np
 
+from fastuav.config import SHIPPED, ExplainConfig, PredictConfig, TrainConfig, ValConfig
 from fastuav.detections import Detections
-from fastuav.engine.config import ExplainConfig, PredictConfig, TrainConfig, ValConfig
-from fastuav.engine.devices import pick_device
-from fastuav.engine.frames import Source
-from fastuav.engine.info import describe_model
-from fastuav.engine.predict import collect, predict
-from fastuav.engine.predictor import Predictor
-from fastuav.engine.run import Callback, Run
-from fastuav.engine.train import resume, train
-from fastuav.engine.val import ValScores, validate
-from fastuav.engine.weights import Weights
 from fastuav.errors import InputError
+from fastuav.inference.predict import collect, predict
+from fastuav.inference.predictor import Predictor
+from fastuav.inference.val import ValScores, validate
+from fastuav.media.frames import Source
 from fastuav.models.architecture import Architecture
+from fastuav.models.info import describe_model
 from fastuav.models.yolo import YOLO, create_model
+from fastuav.runtime.devices import pick_device
+from fastuav.training.run import Callback, Run
+from fastuav.training.train import resume, train
+from fastuav.weights.shipped import locate
+from fastuav.weights.weights import Weights
 
 Results = Generator[Detections, None, None]
 
 
 class Detector:
-    """A model name such as "ada-yolo", ready to train, or a weights file, ready to use or to train further.
+    """A model name such as "ada-yolo", ready to train, or weights, ready to use or to train further.
+
+    Weights are a file of ours, an Ultralytics YOLOv8 `.pt` file, or the shipped "ada-yolo-thermal".
 
     Each method takes its command's options as keyword arguments: `--box-loss siou` is `box_loss="siou"`.
     """
@@ -35,7 +38,9 @@ class Detector:
         self._weights: Weights | None = None
         self._file: Path | None = None
         self._predictor: tuple[object, Predictor] | None = None
-        if Path(model).suffix or Path(model).name != str(model) or Path(model).is_file():
+        if model in SHIPPED:
+            self._load(locate(model))
+        elif Path(model).suffix or Path(model).name != str(model) or Path(model).is_file():
             self._load(Path(model))
         else:
             self.name = Architecture.parse(str(model)).name
@@ -52,7 +57,7 @@ class Detector:
         if self._weights is None:
             raise InputError(
                 f"{self.name} is a model's name, and has no weights yet; train it first, "
-                f"or name a weights file such as runs/{self.name}/best.safetensors"
+                f"or name weights such as runs/{self.name}/best.safetensors or the shipped {SHIPPED[0]}"
             )
         return self._weights
 

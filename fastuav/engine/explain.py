@@ -8,17 +8,15 @@ import cv2
 import numpy as np
 import torch
 
+from fastuav.config import ExplainConfig
 from fastuav.console import notice
+from fastuav.data.files import output_folder, refuse_existing, write_atomically
 from fastuav.data.images import read_image, to_bgr8
 from fastuav.detections import Detections
-from fastuav.engine.config import ExplainConfig
-from fastuav.engine.devices import pick_device
-from fastuav.engine.files import output_folder, refuse_existing, write_atomically
-from fastuav.engine.frames import Image, load_frame
-from fastuav.engine.network import Rules
-from fastuav.engine.predictor import Predictor
-from fastuav.engine.weights import Weights
 from fastuav.errors import InputError
+from fastuav.inference.network import Rules
+from fastuav.inference.predictor import Predictor
+from fastuav.media.frames import Image, load_frame
 from fastuav.models.architecture import padded
 from fastuav.ops.letterbox import Placement, letterbox
 from fastuav.plots.chart import Picture, can_show
@@ -26,6 +24,8 @@ from fastuav.plots.inner import asff_weights, heat_maps, sampling_points
 from fastuav.plots.probe import Probe, probe
 from fastuav.plots.window import Window, centres
 from fastuav.plots.zooms import zoomed_detections
+from fastuav.runtime.devices import pick_device
+from fastuav.weights.weights import Weights
 
 _KINDS = "detections", "heat-maps", "asff", "dysample"
 _MAX_HEAT_MAPS = 11  # with that of all classes, six rows of two

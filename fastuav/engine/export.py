@@ -12,13 +12,13 @@ from torch.nn import functional as F
 
 import fastuav
 from fastuav.console import notice
-from fastuav.engine.files import output_folder, refuse_existing, write_atomically
-from fastuav.engine.weights import Weights
+from fastuav.data.files import output_folder, refuse_existing, write_atomically
 from fastuav.errors import InputError
 from fastuav.models.architecture import MAX_STRIDE
 from fastuav.models.yolo import YOLO
 from fastuav.nn.conv import fold_batch_norms
 from fastuav.ops.dispatch import use_backend
+from fastuav.weights.weights import Weights
 
 OPSET = 17  # the newest that JetPack 5's TensorRT 8.5 reads
 BOX_TOLERANCE = 0.05

@@ -8,11 +8,10 @@ from torch import nn
 from torch.nn import functional as F
 
 import fastuav
+from fastuav.config import ExplainConfig
 from fastuav.data.images import list_images, write_image
 from fastuav.detections import Detections
 from fastuav.engine import explain as engine
-from fastuav.engine.config import ExplainConfig
-from fastuav.engine.weights import Weights
 from fastuav.errors import InputError
 from fastuav.models.yolo import YOLO
 from fastuav.nn.asff import ASFF
@@ -22,6 +21,7 @@ from fastuav.plots.panels import Panels, class_rgb
 from fastuav.plots.probe import Probe, probe
 from fastuav.plots.window import Window, choose_zooms
 from fastuav.plots.zooms import zoomed_detections
+from fastuav.weights.weights import Weights
 
 pytestmark = pytest.mark.filterwarnings("error:Glyph", "error::RuntimeWarning")
 

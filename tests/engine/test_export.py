@@ -12,7 +12,7 @@ from torch import nn
 import fastuav
 from fastuav import Detector, InputError
 from fastuav.engine.export import export
-from fastuav.engine.weights import Weights
+from fastuav.weights.weights import Weights
 from tests.support.compare import assert_close
 from tests.support.twin import unsettle_norms
 

@@ -13,7 +13,7 @@ from torch import nn
 from fastuav import Detector, InputError
 from fastuav.data.images import list_images, read_image
 from fastuav.data.scenes import write_scenes
-from fastuav.engine.weights import Weights
+from fastuav.weights.weights import Weights
 from tests.support.oracle import save_checkpoint, settled, ultralytics_model
 
 ultralytics = pytest.importorskip("ultralytics")

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import fastuav
-from fastuav.engine.info import count_gflops, count_parameters
 from fastuav.models.architecture import Architecture
+from fastuav.models.info import count_gflops, count_parameters
 from fastuav.nn.conv import fold_batch_norms
 from tests.support.compare import assert_close
 from tests.support.losses import UltralyticsLoss, random_targets, table

@@ -13,12 +13,12 @@ import torch
 import triton
 
 import fastuav
+from fastuav.config import TrainConfig
 from fastuav.data.load import load_dataset
 from fastuav.data.loader import TrainLoader
-from fastuav.engine.config import TrainConfig
-from fastuav.engine.schedule import Schedule
-from fastuav.engine.step import Step
-from fastuav.engine.team import Team
+from fastuav.runtime.team import Team
+from fastuav.training.schedule import Schedule
+from fastuav.training.step import Step
 from tests.support.census import Census, tensor_bytes
 
 

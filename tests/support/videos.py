@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import av
 import numpy as np
 
+from fastuav.config import PredictConfig
 from fastuav.detections import Detections
-from fastuav.engine.config import PredictConfig
-from fastuav.engine.predict import predict
+from fastuav.inference.predict import predict
 
 NTSC = Fraction(30000, 1001)
 WEIGHTS = SimpleNamespace(classes=("car",), category_ids=(0,), imgsz=96, tile=False)

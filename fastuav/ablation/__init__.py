@@ -1,0 +1,1 @@
+"""Training and comparing the rows of the papers' ablations."""

@@ -1,0 +1,1 @@
+"""Where images and videos come from, and where results go."""

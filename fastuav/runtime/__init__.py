@@ -1,0 +1,1 @@
+"""Devices, processes, and the check of the kernels on them."""

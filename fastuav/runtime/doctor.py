@@ -1,0 +1,88 @@
+"""Says what will run where, and makes sure that the kernels are right on this card and this Triton."""
+
+import hashlib
+import importlib.util
+import platform
+from pathlib import Path
+
+import platformdirs
+import torch
+
+from fastuav import __version__
+from fastuav.console import notice
+from fastuav.errors import KernelError
+from fastuav.ops.dispatch import current_backend, kernels_run_on, triton_obstacle
+from fastuav.runtime.devices import describe, pick_dtype
+from fastuav.runtime.kernel_checks import Outcome, check_ops
+
+_CURE = "set FASTUAV_BACKEND=reference to run on plain PyTorch, or install another version of torch and Triton"
+
+
+def environment(device: torch.device) -> dict[str, str]:
+    """The versions, the device, and the path that ops take on it."""
+    if kernels_run_on(device):
+        path = "Triton kernels" if device.type == "cuda" else "Triton kernels in the interpreter"
+    else:
+        obstacle = triton_obstacle(device) if device.type == "cuda" else "the Triton kernels need an NVIDIA card"
+        path = "PyTorch" if current_backend() == "reference" else f"PyTorch, because {obstacle}"
+    return {
+        "fastuav": __version__,
+        "Python": platform.python_version(),
+        "torch": torch.__version__,
+        "Triton": _triton_version(),
+        "device": describe(device),
+        "trains in": str(pick_dtype("auto", device, training=True)).removeprefix("torch."),
+        "back end": f"{current_backend()}: {path}",
+    }
+
+
+def _triton_version() -> str:
+    return importlib.import_module("triton").__version__ if importlib.util.find_spec("triton") else "not installed"
+
+
+def dtypes_to_check(device: torch.device) -> list[torch.dtype]:
+    """float32, and whatever else the kernels will be given there."""
+    halves = [pick_dtype("auto", device, training=training) for training in (True, False) if kernels_run_on(device)]
+    return [torch.float32, *halves]
+
+
+def examine(device: torch.device, dtypes: list[torch.dtype]) -> list[Outcome]:
+    """Check every op in each of `dtypes`. A kernel that cannot be built or launched is a KernelError."""
+    # TF32, which a caller may have turned on, would round the float32 products around a kernel to ten bits.
+    settings = torch.backends.cuda.matmul, torch.backends.cudnn.conv  # type: ignore[attr-defined]
+    before = [setting.fp32_precision for setting in settings]
+    try:
+        for setting in settings:
+            setting.fp32_precision = "ieee"
+        return [outcome for dtype in dict.fromkeys(dtypes) for outcome in check_ops(device, dtype)]
+    except Exception as error:
+        if not kernels_run_on(device) or isinstance(error, torch.OutOfMemoryError):
+            raise
+        raise KernelError(f"a kernel does not run on {describe(device)}: {error!r}; {_CURE}") from error
+    finally:
+        for setting, value in zip(settings, before, strict=True):
+            setting.fp32_precision = value
+
+
+def require_passed(outcomes: list[Outcome], device: torch.device) -> None:
+    if failed := [f"{each.op} in {each.dtype} is off by {each.error:.1e}" for each in outcomes if not each.passed]:
+        raise KernelError(f"on {describe(device)} with Triton {_triton_version()}, {', '.join(failed)}; {_CURE}")
+
+
+def check_kernels_once(device: torch.device, dtype: torch.dtype) -> None:
+    """Check the kernels, unless these very kernels have passed on this card with these versions."""
+    if not kernels_run_on(device, dtype):
+        return
+    digest = hashlib.sha256(repr((environment(device), dtype)).encode())
+    for source in sorted(Path(importlib.import_module("fastuav.kernels.launch").__file__ or "").parent.glob("*.py")):
+        digest.update(source.read_bytes())
+    record = platformdirs.user_cache_path("fastuav") / f"kernels-passed-{digest.hexdigest()[:16]}"
+    if record.exists():
+        return
+    notice(f"Checking the kernels on {describe(device)}. This happens once.")
+    require_passed(examine(device, [dtype]), device)
+    try:
+        record.parent.mkdir(parents=True, exist_ok=True)
+        record.touch()
+    except OSError as error:
+        notice(f"The kernels passed, but will be checked again: cannot write {record} ({error.strerror})")

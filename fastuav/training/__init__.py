@@ -1,0 +1,1 @@
+"""Runs: the epochs, the step and what they leave."""

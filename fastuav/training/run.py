@@ -1,0 +1,143 @@
+"""A run's folder. The checkpoint is the record: an epoch's other results are written after it, and from it."""
+
+import contextlib
+import csv
+import dataclasses
+import io
+import shlex
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, Self
+
+import filelock
+import yaml
+from torch import Tensor
+
+from fastuav.config import TrainConfig
+from fastuav.data.files import output_folder, write_atomically
+from fastuav.data.folders import OUTPUT_MARK
+from fastuav.errors import InputError
+from fastuav.weights.tensor_file import FORMAT_VERSION, check_version, load_tensors, save_tensors
+from fastuav.weights.weights import Weights
+
+Row = dict[str, Any]
+"""One epoch's line of metrics.csv."""
+
+Callback = Callable[["Run", Row], None]
+"""Called once an epoch's files are written, by the first process only."""
+
+
+def best_epoch(history: list[Row]) -> int:
+    """The epoch of the highest AP: the later on a tie, and the last where nothing was scored."""
+    return max(history, key=lambda row: (-1 if row["ap"] is None else row["ap"], row["epoch"]))["epoch"]
+
+
+def results_folder(out: str | Path | None, default_name: str) -> Path:
+    """`output_folder`, marked if it is empty, so that a data set around it does not take its pictures for images."""
+    folder = output_folder(out, default_name)
+    if not any(folder.iterdir()):
+        (folder / OUTPUT_MARK).touch()
+    return folder
+
+
+class Run:
+    """The files of one training run."""
+
+    def __init__(self, folder: str | Path) -> None:
+        self.folder = Path(folder).expanduser()
+        self.best = self.folder / "best.safetensors"
+        self.last = self.folder / "last.safetensors"
+        self.curves = self.folder / "curves.png"
+        self.events = self.folder / "events.out.tfevents.fastuav"
+        self._config = self.folder / "config.yaml"
+        self._metrics = self.folder / "metrics.csv"
+        self._checkpoint = self.folder / "checkpoint.safetensors"
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.folder)!r})"
+
+    @classmethod
+    def create(cls, out: str | Path | None, data: Path, config: TrainConfig) -> Self:
+        run = cls(results_folder(out, str(config.model)))
+        run.check_unused()  # before the lock's file is added to someone else's folder
+        with run.locked():
+            run.check_unused()
+            run.write_config(data, config)
+        return run
+
+    @property
+    def resume_command(self) -> str:
+        return f"fastuav resume {shlex.quote(str(self.folder))}"
+
+    @property
+    def exists(self) -> bool:
+        return self._config.exists()
+
+    def write_config(self, data: Path, config: TrainConfig) -> None:
+        record = {"format_version": FORMAT_VERSION, "data": str(data), **dataclasses.asdict(config)}
+        write_atomically(self._config, yaml.safe_dump(record, sort_keys=False, allow_unicode=True).encode())
+
+    def check_unused(self) -> None:
+        for file in self._config, self._checkpoint, self._metrics, self.best, self.last, self.curves, self.events:
+            if file.exists():
+                raise InputError(
+                    f"{self.folder} already holds a run ({file.name}); choose another --out, "
+                    f"or go on with that run: {self.resume_command}"
+                )
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep every other process from writing to this run. A kill frees the lock."""
+        try:
+            lock = filelock.FileLock(self.folder / ".lock").acquire(blocking=False)
+        except filelock.Timeout:
+            raise InputError(f"another process is training in {self.folder}; stop it, or wait for it") from None
+        with lock:
+            yield
+
+    def read_config(self) -> tuple[str, TrainConfig]:
+        """Where the data is, and the settings."""
+        if not self._config.is_file():
+            raise InputError(f"{self.folder} holds no config.yaml; name a folder that `fastuav train` made")
+        try:
+            record = yaml.safe_load(self._config.read_bytes())
+            if not isinstance(record, dict) or not {"format_version", "data"} <= record.keys():
+                raise InputError("it lacks `format_version` or `data`, so it is not a fastuav run's")
+            check_version(record.pop("format_version"), self.folder)
+            for field in dataclasses.fields(TrainConfig):
+                if field.type is float and isinstance(record.get(field.name), str):  # YAML 1.1 reads 1e-3 as text
+                    record[field.name] = float(record[field.name])
+            return str(record.pop("data")), TrainConfig.from_options(record)
+        except (yaml.YAMLError, ValueError) as error:
+            raise InputError(f"{self._config}: {error}") from error
+
+    def save_checkpoint(self, state: dict[str, Tensor], weights: Weights, history: list[Row]) -> None:
+        description = {"classes": weights.classes, "trained_on": weights.trained_on, "history": history}
+        save_tensors(self._checkpoint, "checkpoint", state, description)
+
+    def load_checkpoint(self) -> tuple[dict[str, Tensor], dict[str, Any]] | None:
+        """The optimiser's state and its description, or None if the run was stopped before it had any."""
+        if self._checkpoint.exists():
+            return load_tensors(self._checkpoint, "checkpoint")
+        if self._metrics.exists() or self.last.exists():
+            raise InputError(
+                f"{self._checkpoint} is missing; restore it, or start a new run with --weights {self.last}"
+            )
+        return None
+
+    def publish(self, weights: Weights, history: list[Row]) -> None:
+        """Write the results of the checkpoint's epoch. A resumed run does it again, in case a kill came between."""
+        weights.save(self.last)
+        if best_epoch(history) == len(history):
+            write_atomically(self.best, self.last.read_bytes())
+        table = io.StringIO()
+        writer = csv.DictWriter(table, list(history[-1]), lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(history)
+        write_atomically(self._metrics, table.getvalue().encode())
+
+    @property
+    def history(self) -> list[Row]:
+        """A row for each finished epoch, as in metrics.csv."""
+        checkpoint = self.load_checkpoint()
+        return checkpoint[1]["history"] if checkpoint else []

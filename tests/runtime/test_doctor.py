@@ -1,0 +1,47 @@
+import pytest
+import torch
+
+from fastuav import Detector, use_backend
+from fastuav.errors import KernelError
+from fastuav.runtime import doctor
+from fastuav.runtime.kernel_checks import check_ops
+
+
+@pytest.fixture(autouse=True)
+def _kernels(device, tmp_path, monkeypatch):
+    monkeypatch.setattr(doctor.platformdirs, "user_cache_path", lambda name: tmp_path / "cache")
+    with use_backend("triton"):
+        yield
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_the_check_runs_every_kernel_and_passes_in_half_precision(device, dtype, kernel_names, monkeypatch):
+    import triton
+
+    launched, configure = set(), triton.KernelInterface.__getitem__
+    monkeypatch.setattr(
+        triton.KernelInterface,
+        "__getitem__",
+        lambda self, grid: launched.add(self.fn.__name__) or configure(self, grid),
+    )
+    assert [outcome for outcome in check_ops(device, dtype) if not outcome.passed] == []
+    assert launched == kernel_names
+
+
+def test_a_pass_is_remembered_until_triton_changes(device, monkeypatch):
+    examined = []
+    monkeypatch.setattr(doctor, "check_ops", lambda *_: examined.append(1) or [])
+    for version, count in ("1", 1), ("1", 1), ("2", 2):
+        monkeypatch.setattr(doctor, "_triton_version", lambda version=version: version)
+        doctor.check_kernels_once(device, torch.float32)
+        assert len(examined) == count
+
+
+def test_a_wrong_kernel_stops_the_first_training_and_names_the_cure(scenes, tmp_path, monkeypatch):
+    from fastuav.kernels import asff
+
+    launch = asff.launch
+    monkeypatch.setattr(asff, "launch", lambda kernel, grid, first, *a, **k: launch(kernel, grid, first * 1.2, *a, **k))
+    with pytest.raises(KernelError, match=r"ASFF .* FASTUAV_BACKEND=reference"):
+        Detector().train(scenes, out=tmp_path / "run", imgsz=64)
+    assert list(tmp_path.iterdir()) == []

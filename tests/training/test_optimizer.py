@@ -1,0 +1,130 @@
+import copy
+import math
+
+import pytest
+import torch
+from torch import nn
+
+import fastuav
+from fastuav.config import TrainConfig
+from fastuav.nn.conv import Conv
+from fastuav.training.optimizer import Optimizer
+from fastuav.training.schedule import Rates, Schedule
+from tests.support.compare import assert_close
+
+
+def small_network():
+    return nn.Sequential(Conv(3, 5, 3), nn.Conv2d(5, 2, 1)).to(memory_format=torch.channels_last)
+
+
+def as_tensors(**changes):
+    rates = Rates(lr=0.05, bias_lr=0.02, momentum=0.9, weight_decay=0.1, update=1, average_share=0.3, norm_boost=1)
+    return Rates(*torch.tensor(rates._replace(**changes)))
+
+
+def snapshot(optimizer):
+    return {name: tensor.clone() for name, tensor in optimizer.state().items() if tensor.is_floating_point()}
+
+
+@pytest.mark.parametrize("scale_loss", [False, True])
+@pytest.mark.parametrize("max_norm", [0.5, 1e6])
+def test_it_is_pytorchs_nesterov_sgd_with_accumulation_clipping_and_an_average(max_norm, scale_loss):
+    model = small_network()
+    plain, average = copy.deepcopy(model), copy.deepcopy(model.state_dict())
+    optimizer = Optimizer(model, nn.Module(), max_norm=max_norm, scale_loss=scale_loss)
+    groups = [
+        {"params": [plain[0].conv.weight, plain[1].weight], "weight_decay": 0.1},
+        {"params": [plain[0].bn.weight]},
+        {"params": [plain[0].bn.bias, plain[1].bias], "lr": 0.02},
+    ]
+    sgd = torch.optim.SGD(groups, lr=0.05, momentum=0.9, nesterov=True)
+    for update in 1, 0, 0, 1, 0, 1:
+        x = torch.randn(2, 3, 6, 6)
+        optimizer.backward(model(x).square().mean())
+        optimizer.step(as_tensors(update=update))
+        plain(x).square().mean().backward()
+        if update:
+            nn.utils.clip_grad_norm_(plain.parameters(), max_norm)
+            sgd.step()
+            sgd.zero_grad()
+            average = {name: 0.7 * average[name] + 0.3 * now for name, now in plain.state_dict().items()}
+    for name, expected in plain.state_dict().items():
+        if expected.is_floating_point():
+            assert_close(model.state_dict()[name], expected, what=name)
+            assert_close(optimizer.average.state_dict()[name], average[name], what=name)
+
+
+@pytest.mark.parametrize("fault", ["input", "loss", "gradient", "statistics"])
+def test_a_step_that_is_not_finite_changes_nothing_and_is_counted(fault):
+    model, criterion = small_network(), fastuav.BoxLoss("wiou3")
+    optimizer = Optimizer(model, criterion, max_norm=10, scale_loss=False)
+    x = torch.randn(2, 3, 6, 6)
+    assert optimizer.backward(model(x).square().mean())
+    optimizer.step(as_tensors())
+    before = snapshot(optimizer)
+
+    loss = model(x * math.nan if fault == "input" else x).square().mean()
+    criterion.running_mean.mul_(0.5)
+    if fault == "statistics":
+        model[0].bn.running_var.data.fill_(math.inf)
+    loss = {"loss": loss + math.inf, "gradient": (loss - loss.detach()).sqrt()}.get(fault, loss)
+    assert not optimizer.backward(loss)
+    optimizer.step(as_tensors(norm_boost=5))
+    torch.testing.assert_close(snapshot(optimizer), before | {"bad_streak": torch.tensor(1.0)}, rtol=0, atol=0)
+
+    assert optimizer.backward(model(x).square().mean())
+    assert optimizer.bad_streak == 0
+
+
+def test_the_loss_scale_halves_on_overflow_and_doubles_after_a_calm_run(monkeypatch):
+    monkeypatch.setattr("fastuav.training.optimizer._SCALE_DOUBLES_AFTER", 2)
+    model = small_network()
+    optimizer = Optimizer(model, nn.Module(), max_norm=10, scale_loss=True)
+    scales = []
+    for factor in 1, math.inf, 1, 1, 1:
+        optimizer.backward(model(torch.randn(2, 3, 4, 4)).mean() * factor)
+        scales.append(optimizer.loss_scale.item())
+    assert scales == [1024, 512, 512, 1024, 1024]
+
+
+def schedule(model, images, **options):
+    config = TrainConfig(**options).with_recipe(model, 640).fitted(images=images, processes=1, room=1000)
+    return config, Schedule(config, math.ceil(images / config.batch))
+
+
+def test_statistics_forget_their_start_in_the_first_batch():
+    model, x = small_network(), torch.randn(2, 3, 6, 6)
+    optimizer = Optimizer(model, nn.Module(), max_norm=10, scale_loss=False)
+    variance = model[0].conv(x).var((0, 2, 3))
+    optimizer.backward(model(x).mean())
+    optimizer.step(Rates(*torch.tensor(schedule("ada-yolo", 100)[1].epoch(0)[0])))
+    assert_close(model[0].bn.running_var, variance)
+
+
+def test_the_ada_yolo_recipe_on_all_of_visdrone():
+    config, plan = schedule("ada-yolo", 6471)
+    assert (config.epochs, config.batch, config.nominal_batch, config.close_mosaic) == (300, 8, 64, 10)
+    assert plan.epoch(0)[0][:5] == pytest.approx((0, 0.1, 0.8, 5e-4, 1))
+    middle = plan.epoch(150)
+    assert middle[0][:4] == pytest.approx((0.00505, 0.00505, 0.937, 5e-4))
+    assert [rates.update for rates in middle[:16]] == 2 * [0, 0, 0, 0, 0, 0, 0, 1]
+    assert middle[-1].update == middle[-1].norm_boost == 1
+    updates = sum(rates.update for epoch in range(6) for rates in plan.epoch(epoch))
+    assert 1 - plan.epoch(5)[-1].average_share == pytest.approx(0.9999 * (1 - math.exp(-updates / 2000)))
+
+
+def test_the_msconv_yolo_recipe_on_all_of_visdrone():
+    config, plan = schedule("msconv-yolo", 6471)
+    assert (config.epochs, config.batch, config.nominal_batch, config.box_loss) == (200, 32, 64, "wiou3")
+    assert plan.epoch(50)[0].lr == pytest.approx(0.01 * (0.01 + 0.99 * 0.75))
+
+
+def test_a_short_run_updates_after_every_batch():
+    assert all(rates.update for rates in schedule("ada-yolo", 300, epochs=50)[1].epoch(10))
+
+
+def test_a_batch_that_does_not_fit_is_accumulated_to():
+    config = TrainConfig(epochs=1).with_recipe("msconv-yolo", 640)
+    fitted = config.fitted(images=1000, processes=2, room=5)
+    assert (fitted.batch, fitted.nominal_batch) == (8, 32)
+    assert TrainConfig(batch=32).with_recipe("msconv-yolo", 640).fitted(images=1000, processes=1, room=5).batch == 32

@@ -1,0 +1,125 @@
+import contextlib
+import copy
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import fastuav
+from fastuav.config import TrainConfig
+from fastuav.data.load import load_dataset
+from fastuav.data.loader import TrainLoader
+from fastuav.runtime.team import Team
+from fastuav.training.replay import Replay
+from fastuav.training.schedule import Schedule
+from fastuav.training.step import Step
+from tests.support.census import Census
+from tests.support.losses import random_targets
+
+
+def loss_and_gradients(model, box_loss, images, targets, backend):
+    model, criterion = copy.deepcopy(model).to(images), fastuav.DetectionLoss(model.strides, box_loss).to(images)
+    with fastuav.use_backend(backend):
+        loss, _ = criterion(model(images), fastuav.Targets(*(column.to(images.device) for column in targets)))
+        gradients = torch.autograd.grad(loss, [p for p in model.parameters() if p.requires_grad])
+    return loss.item(), torch.cat([gradient.flatten().double().cpu() for gradient in gradients])
+
+
+@pytest.mark.parametrize(("name", "box_loss"), [("ada-yolo", "ciou"), ("msconv-yolo", "wiou3")])
+def test_a_whole_step_on_the_kernels_is_as_exact_as_the_reference(name, box_loss, device):
+    model = fastuav.create_model(name, 3).to(memory_format=torch.channels_last)
+    for module in model.modules():
+        if isinstance(module, fastuav.DySample):
+            torch.nn.init.normal_(module.offset.weight, std=0.05)
+    images, targets = torch.rand(2, 3, 64, 64), random_targets(2, 6, 3, (64, 64), side=24, ignored=1, padding=2)
+    images = images.contiguous(memory_format=torch.channels_last)
+
+    exact_loss, exact = loss_and_gradients(model, box_loss, images.double(), targets, "reference")
+    _, plain = loss_and_gradients(model, box_loss, images.to(device), targets, "reference")
+    loss, ours = loss_and_gradients(model, box_loss, images.to(device), targets, "triton")
+    assert loss == pytest.approx(exact_loss, rel=1e-5)
+    # Rounding grows through a hundred layers, so the measure is what PyTorch's own float32 loses on the way.
+    assert (ours - exact).norm() <= 3 * (plain - exact).norm() <= 1e-2 * exact.norm()
+
+
+def test_the_step_has_fixed_shapes_and_reads_nothing_on_the_host(scenes, pytestconfig, monkeypatch):
+    """On meta tensors, any read of a value raises."""
+    pytest.importorskip("triton")
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    command = [sys.executable, "-m", "tests.support.meta_step", scenes]
+    done = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    for name, steps in json.loads(done.stdout).items():
+        assert all(step == steps[0] for step in steps), f"{name}: warm-up or the end of mosaic changes the launches"
+        assert steps[0]["syncs"] == []
+        assert len(steps[0]["kernels"]) > 200
+
+
+@pytest.mark.parametrize("read", [lambda x: x.item(), lambda x: x[x > 0], lambda x: torch.tensor([1.0]), torch.nonzero])
+def test_the_census_sees_a_planted_read(read):
+    x = torch.ones(1)
+    with Census() as census:
+        read(x)
+    assert census.syncs
+
+
+def test_replay_runs_each_call_once_and_captures_each_shape_once(monkeypatch):
+    """With stand-ins for CUDA: as on a card, a capture runs nothing, and a replay reads the captured tensors."""
+    events, capturing = [], []
+
+    class Graph:
+        def replay(self):
+            events.append(("replay", self.tensor.sum().item()))
+
+    @contextlib.contextmanager
+    def capture(graph, **_):
+        capturing.append(graph)
+        yield
+        capturing.pop()
+
+    def function(x):
+        events.append("capture" if capturing else ("plain", x.sum().item()))
+        if capturing:
+            capturing[0].tensor = x
+
+    stand_ins = {"CUDAGraph": Graph, "graph": capture, "current_stream": lambda: None, "synchronize": lambda: None}
+    for name, stand_in in stand_ins.items():
+        monkeypatch.setattr(torch.cuda, name, stand_in)
+    replay = Replay(function, warmup=2)
+    for values in [1], [2], [3], [4], [2, 3], [3, 3]:
+        replay(torch.tensor(values))
+    assert events == [
+        ("plain", 1), ("plain", 2), "capture", ("replay", 3), ("replay", 4), ("plain", 5), "capture", ("replay", 6)
+    ]  # fmt: skip
+
+
+def test_no_autograd_graph_outlives_a_step(scenes, tmp_path):
+    config = TrainConfig(batch=2).with_recipe("yolov8n", 64).fitted(images=6, processes=1, room=2)
+    samples, cpu = load_dataset(scenes).split("train"), torch.device("cpu")
+    with TrainLoader(
+        samples, imgsz=64, long_side=64, batch=2, augmentation=config, device=cpu, seed=0, scratch=tmp_path
+    ) as loader:
+        step = Step(fastuav.create_model("yolov8n", 3), config, loader.render, cpu, torch.float32, Team())
+        step(torch.tensor(Schedule(config, 3).epoch(0)[0]), *next(loader.epoch(0, True)))
+    assert step.totals[3] == 1
+    assert not any(t.requires_grad for t in (step.totals, *step.optimizer.process_local_state()))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["auto", "fp16"])
+@pytest.mark.parametrize("name", ["ada-yolo", "msconv-yolo"])
+def test_graphed_and_plain_runs_agree(name, precision, scenes, tmp_path, monkeypatch):
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    options = {"epochs": 6, "imgsz": 128, "batch": 2, "nominal_batch": 4, "precision": precision, "val": False}
+    torch.use_deterministic_algorithms(True)
+    try:
+        plain, graphed = (
+            fastuav.Detector(name).train(scenes, out=tmp_path / str(on), cuda_graph=on, **options)
+            for on in (False, True)
+        )
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert [row["loss"] for row in graphed.history] == pytest.approx([row["loss"] for row in plain.history], rel=1e-4)
+    torch.testing.assert_close(graphed.load_checkpoint()[0], plain.load_checkpoint()[0])

@@ -39,8 +39,8 @@ def image_progress() -> Progress:
     )
 
 
-class Tally:
-    """Bars for prediction: one for `images` (None if their number is unknown), and one for the video at hand."""
+class PredictionBars:
+    """One bar for `images` (None if their number is unknown), and one for the video at hand."""
 
     def __init__(self, images: int | None, shown: bool) -> None:
         self._bars = image_progress() if shown else None

@@ -1,6 +1,6 @@
 """One object that trains, scores and predicts."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -10,10 +10,10 @@ import numpy as np
 from fastuav.config import SHIPPED, ExplainConfig, PredictConfig, TrainConfig, ValConfig
 from fastuav.detections import Detections
 from fastuav.errors import InputError
-from fastuav.inference.predict import collect, predict
+from fastuav.inference.predict import Results, collect, predict
 from fastuav.inference.predictor import Predictor
 from fastuav.inference.val import ValScores, validate
-from fastuav.media.frames import Source
+from fastuav.media.sources import Source
 from fastuav.models.architecture import Architecture
 from fastuav.models.info import describe_model
 from fastuav.models.yolo import YOLO, create_model
@@ -22,8 +22,6 @@ from fastuav.training.run import Callback, Run
 from fastuav.training.train import resume, train
 from fastuav.weights.shipped import locate
 from fastuav.weights.weights import Weights
-
-Results = Generator[Detections, None, None]
 
 
 class Detector:

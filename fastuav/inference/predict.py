@@ -1,34 +1,31 @@
 """Finding objects in a user's images and videos."""
 
 import itertools
-from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
 from fastuav.config import PredictConfig
-from fastuav.console import Tally, notice
-from fastuav.data.images import image_size, read_image, to_bgr8
+from fastuav.console import PredictionBars, notice
+from fastuav.data.images import read_image, to_bgr8
 from fastuav.detections import Detections
 from fastuav.errors import InputError, UnreadableImagesError
-from fastuav.inference.network import Rules
+from fastuav.inference.finder import Finder
 from fastuav.inference.predictor import Predictor
-from fastuav.media.frames import Frame, Image, Source, ahead, load_frame
+from fastuav.media.addresses import Video
+from fastuav.media.ahead import ahead
+from fastuav.media.frames import Frame, Image, decoded_bytes
 from fastuav.media.outputs import Entry, Writer
 from fastuav.media.recent import Held, Recent
-from fastuav.media.sources import Video, expand, is_listed
-from fastuav.runtime.devices import pick_device
+from fastuav.media.sources import Source, expand, is_listed
 from fastuav.weights.weights import Weights
 
-if TYPE_CHECKING:
-    from fastuav.media.video import Reader, Shot
+Results = Generator[Detections, None, None]
 
-_Tag = TypeVar("_Tag")
 _MAX_LIVE_BYTES = 500_000_000
 _BYTES_A_RESULT, _BYTES_A_BOX = 1500, 36
 
@@ -40,23 +37,24 @@ def predict(
     config: PredictConfig,
     out: str | Path | None,
     progress: bool = False,
-) -> Generator[Detections, None, None]:
+) -> Results:
     """One result for each image or frame, written to a folder too if `out` or a format is given.
 
     What cannot be read is passed over, and named in an error once the rest is done. A bar is shown where files are
     written, or for `progress`.
     """
-    job = _Job(weights, predictor, config.for_weights(weights.imgsz, weights.tile))
+    finder = Finder(weights, predictor, config)
     if out is not None or config.format is not None:
-        yield from job.run(source, Writer(config.format or "image", out, weights.classes, config.data), True)
+        writer = Writer(config.format or "image", out, weights.classes, config.data)
+        yield from _Job(finder, source, writer, progress=True).run()
     elif isinstance(source, np.ndarray):  # a caller's own loop over frames, where every microsecond shows
         pixels = to_bgr8(source)
-        yield job.one(job.frame(pixels, resize_later=True), load_image=Held(pixels))
+        yield finder.one(finder.load_now(pixels), load_image=Held(pixels))
     else:
-        yield from job.run(source, None, progress)
+        yield from _Job(finder, source, None, progress).run()
 
 
-def collect(results: Generator[Detections, None, None]) -> list[Detections]:
+def collect(results: Results) -> list[Detections]:
     """All of `predict`'s results. Ctrl-C is how a live source ends, so there it gives those so far."""
     found: list[Detections] = []
     live_bytes = 0
@@ -80,134 +78,107 @@ def collect(results: Generator[Detections, None, None]) -> list[Detections]:
 
 
 class _Job:
-    """One call of `predict`."""
+    """Takes the parts of a source through the finder to the writer, and notes those that cannot be read."""
 
-    def __init__(self, weights: Weights, predictor: Predictor, config: PredictConfig) -> None:
-        self._predictor, self._config, self._category_ids = predictor, config, weights.category_ids
-        self._rules = Rules(config.conf, config.iou, config.every_class, config.max_det)
+    def __init__(self, finder: Finder, source: Source, writer: Writer | None, progress: bool) -> None:
+        self._finder, self._writer = finder, writer
         self._faults: list[str] = []
         self._recent = Recent()
-
-    def frame(self, image: Image, resize_later: bool) -> Frame:
-        return load_frame(image, self._config.long_side, resize_later)
-
-    def one(self, frame: Frame, **facts: Any) -> Detections:
-        [found] = self._predictor([frame], self._config, self._rules)
-        return replace(found, size=(frame.width, frame.height), category_ids=self._category_ids, **facts)
-
-    def run(self, source: Source, writer: Writer | None, progress: bool) -> Iterator[Detections]:
-        listed, items = is_listed(source), expand(source, self._fail)
-        claim: Callable[[Any], Entry] = writer.claim if writer else Entry
-        entries: Iterable[Entry] = map(claim, items)
+        self._listed = is_listed(source)
+        items, claim = expand(source, self._fail), writer.claim if writer else Entry
+        self._entries: Iterable[Entry] = map(claim, items)
         stills = None
-        if listed:  # refuse before any work
+        if self._listed:  # refuse before any work
             known = list(items)
             if any(isinstance(item, Video) and item.camera for item in known[:-1]):
                 raise InputError("a camera never ends, so no source can follow it; run one command for each camera")
-            entries, stills = [claim(item) for item in known], sum(not isinstance(item, Video) for item in known)
+            self._entries, stills = list(map(claim, known)), sum(not isinstance(item, Video) for item in known)
             progress &= len(known) > 1 or not stills
+        self._threaded = stills != 1  # for one image, a thread costs more than it saves
+        self._bars = PredictionBars(stills, shown=progress)
+
+    def run(self) -> Results:
         images = objects = 0
-        finished = False
         try:
-            with ExitStack() as stack:
-                tally = stack.enter_context(Tally(stills, shown=progress))
-                stack.callback(self._recent.close)
-                if writer:
-                    stack.callback(writer.close)
-                for results in self._parts(entries, writer, listed, stills == 1, tally):
-                    with closing(results):
-                        for found in results:
-                            images, objects = images + 1, objects + len(found)
-                            tally.advance(found.frame is not None)
-                            yield found
-            finished = True
-        finally:  # what was found is kept when the caller stops early too
-            if writer and images:
-                notice(f"Found {objects:,} objects in {images:,} images; results are in {writer.folder}")
-            if self._faults and not finished:
+            with self._bars, closing(self._recent), closing(self._results()) as results:
+                for found in results:
+                    images, objects = images + 1, objects + len(found)
+                    self._bars.advance(in_video=found.frame is not None)
+                    yield found
+        except BaseException:  # the caller stopped early, or something else went wrong
+            if self._faults:
                 notice("\n".join(self._faults))
+            raise
+        finally:
+            if self._writer:
+                self._writer.close()
+                if images:
+                    notice(f"Found {objects:,} objects in {images:,} images; results are in {self._writer.folder}")
         if self._faults:
             raise UnreadableImagesError("\n".join(self._faults))
 
     def _fail(self, error: InputError) -> None:
         self._faults.append(str(error))
 
-    def _parts(
-        self, entries: Iterable[Entry], writer: Writer | None, listed: bool, alone: bool, tally: Tally
-    ) -> Iterator[Generator[Detections, None, None]]:
-        """The results of each video, and of each run of images between them."""
-        for is_video, group in itertools.groupby(entries, lambda entry: isinstance(entry.item, Video)):
+    def _results(self) -> Results:
+        for is_video, group in itertools.groupby(self._entries, lambda entry: isinstance(entry.item, Video)):
             if is_video:
-                yield from (self._video(entry, writer, tally) for entry in group)
+                for entry in group:
+                    yield from self._video(entry)
             else:
-                yield self._stills(group, writer, listed, alone)
+                yield from self._stills(group)
 
-    def _detect(self, tagged: Iterable[tuple[_Tag, Frame]]) -> Iterator[tuple[_Tag, Detections]]:
-        waiting: deque[tuple[_Tag, tuple[int, int]]] = deque()
-
-        def frames() -> Iterator[Frame]:
-            for tag, frame in tagged:
-                waiting.append((tag, (frame.width, frame.height)))
-                yield frame
-
-        for found in self._predictor(frames(), self._config, self._rules):
-            tag, size = waiting.popleft()
-            yield tag, replace(found, size=size, category_ids=self._category_ids)
-
-    def _resize_later(self) -> bool:
-        """A card resizes in no time. For a CPU, the threads that read do it while the network runs."""
-        return pick_device(self._config.device).type != "cpu"
-
-    def _stills(
-        self, entries: Iterable[Entry], writer: Writer | None, listed: bool, alone: bool
-    ) -> Generator[Detections, None, None]:
-        resize_later = self._resize_later()
-
-        def read(entry: Entry) -> tuple[Entry, Frame | InputError]:
-            assert not isinstance(entry.item, Video)
-            try:
-                return entry, self.frame(entry.item, resize_later)
-            except InputError as error:
-                return entry, error
-
-        def readable() -> Iterator[tuple[Entry, Frame]]:
-            for entry, outcome in map(read, entries) if alone else ahead(read, entries, self._predictor.batch, _bytes):
-                if isinstance(outcome, InputError):
-                    self._fail(outcome)
-                else:
-                    yield entry, outcome
-
-        def write(result: tuple[Entry, Detections]) -> tuple[Entry, Detections]:
-            entry, found = result
-            assert not isinstance(entry.item, Video)
-            load = partial(read_image, entry.item.absolute()) if isinstance(entry.item, Path) else Held(entry.item)
-            found = replace(found, load_image=load)
-            if writer:
-                writer.add(entry, found)
-            return entry, found
-
-        results = self._detect(readable())
-        draws = writer and writer.kind == "image" and not alone
-        for entry, found in ahead(write, results, 0, lambda each: _bytes(each[0])) if draws else map(write, results):
-            if isinstance(entry.item, np.ndarray) and not listed:  # nobody else holds a generator's images
+    def _stills(self, entries: Iterable[Entry]) -> Results:
+        results = self._finder.each(self._readable(entries))
+        if self._threaded and self._writer and self._writer.kind == "image":  # drawing is slow, tables need order
+            results = ahead(self._write_still, results, 0, lambda result: decoded_bytes(_image(result[0])))
+        else:
+            results = map(self._write_still, results)
+        for entry, found in results:
+            if isinstance(entry.item, np.ndarray) and not self._listed:  # nobody else holds a generator's images
                 found = replace(found, load_image=self._recent.add(entry.item))
             yield found
 
-    def _video(self, entry: Entry, writer: Writer | None, tally: Tally) -> Generator[Detections, None, None]:
-        from fastuav.media.video import open_video, read_again  # late: it imports FFmpeg
+    def _readable(self, entries: Iterable[Entry]) -> Iterator[tuple[Entry, Frame]]:
+        def read(entry: Entry) -> tuple[Entry, Frame | InputError]:
+            try:
+                return entry, self._finder.load(_image(entry))
+            except InputError as error:
+                return entry, error
 
-        video, write = entry.item, None
+        outcomes: Iterator[tuple[Entry, Frame | InputError]] = map(read, entries)
+        if self._threaded:
+            outcomes = ahead(read, entries, self._finder.batch, lambda entry: decoded_bytes(_image(entry)))
+        for entry, outcome in outcomes:
+            if isinstance(outcome, InputError):
+                self._fail(outcome)
+            else:
+                yield entry, outcome
+
+    def _write_still(self, result: tuple[Entry, Detections]) -> tuple[Entry, Detections]:
+        entry, found = result
+        image = _image(entry)
+        load = partial(read_image, image.absolute()) if isinstance(image, Path) else Held(image)
+        found = replace(found, load_image=load)
+        if self._writer:
+            self._writer.add(entry, found)
+        return entry, found
+
+    def _video(self, entry: Entry) -> Results:
+        from fastuav.media.video import open_video, read_again, read_frames  # late: it imports FFmpeg
+
+        video, finder, write = entry.item, self._finder, None
         assert isinstance(video, Video)
         try:
             reader = open_video(video)
         except InputError as error:
             return self._fail(error)
-        tally.begin_video(video.name, reader.length)
+        self._bars.begin_video(video.name, reader.length)
         on_disk = video._replace(address=video.path.absolute()) if video.path else None
-        with ExitStack() as stack:
-            frames = stack.enter_context(closing(self._frames(reader)))
-            # A live frame goes through alone, at once.
-            results = ((shot, self.one(frame)) for shot, frame in frames) if reader.live else self._detect(frames)
+        frames = read_frames(reader, finder.load_now if reader.live else finder.load, finder.batch, self._fail)
+        # A live frame does not wait for a batch to fill.
+        results = ((shot, finder.one(frame)) for shot, frame in frames) if reader.live else finder.each(frames)
+        with closing(frames), ExitStack() as files:
             for shot, found in results:
                 again = partial(read_again, on_disk, shot.number, shot.pts) if on_disk else None
                 found = replace(
@@ -219,40 +190,12 @@ class _Job:
                     live=reader.live,
                     load_image=self._recent.add(shot.pixels, again),
                 )
-                if writer:
-                    write = write or stack.enter_context(writer.video(entry, reader, shot))
+                if self._writer:
+                    write = write or files.enter_context(self._writer.video(entry, reader, shot))
                     write(shot, found)
                 yield found
 
-    def _frames(self, reader: "Reader") -> Generator[tuple["Shot", Frame], None, None]:
-        """A video's frames, decoded on a thread of their own."""
-        from fastuav.media.video import newest
 
-        shots, resize_later = reader.shots(), self._resize_later()
-
-        def read(_: None) -> tuple["Shot", Frame] | None:
-            shot = next(shots, None)
-            return shot and (shot, self.frame(shot.pixels, resize_later))
-
-        try:
-            if reader.live:
-                with closing(newest(shots)) as latest:
-                    yield from ((shot, self.frame(shot.pixels, True)) for shot in latest)
-            else:
-                decoded = ahead(read, itertools.repeat(None), self._predictor.batch, lambda _: reader.frame_bytes, 1)
-                with closing(shots), closing(decoded):
-                    yield from iter(decoded.__next__, None)
-        except InputError as error:
-            self._fail(error)
-
-
-def _bytes(entry: Entry) -> int:
-    """What an image takes once it is decoded."""
-    if isinstance(entry.item, np.ndarray):
-        return entry.item.nbytes
-    assert isinstance(entry.item, Path)
-    try:
-        width, height = image_size(entry.item)
-    except InputError:  # the thread that reads it says so
-        return 0
-    return 3 * width * height
+def _image(entry: Entry) -> Image:
+    assert not isinstance(entry.item, Video)
+    return entry.item

@@ -19,7 +19,8 @@ from fastuav.data.load import evaluation_split, load_dataset
 from fastuav.detections import Detections
 from fastuav.inference.network import Rules
 from fastuav.inference.predictor import Predictor
-from fastuav.media.frames import Frame, ahead
+from fastuav.media.ahead import ahead
+from fastuav.media.frames import Frame
 from fastuav.metrics.protocols import PROTOCOLS
 from fastuav.metrics.score import score
 from fastuav.metrics.scores import Scores

@@ -1,28 +1,15 @@
-"""Images on their way to the network: decoded and resized ahead of it, in bounded memory."""
+"""An image on its way to the network: decoded, and perhaps resized."""
 
-import os
-from collections import deque
-from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
-import PIL.Image
-import torch
 from numpy.typing import NDArray
 
 from fastuav.data.images import image_size, read_image, resize, to_bgr8
+from fastuav.errors import InputError
 
 Image = Path | np.ndarray
-Source = str | os.PathLike[str] | int | np.ndarray | PIL.Image.Image | torch.Tensor | Iterable["Source"]
-"""An image or video file, a folder, a pattern, a camera's number, a stream's URL, an HWC BGR array, a PIL image, a
-CHW or BCHW RGB tensor, or several of these."""
-
-_T = TypeVar("_T")
-_R = TypeVar("_R")
-_THREADS = min(os.cpu_count() or 1, 8)
-_MAX_BYTES_AHEAD = 2**29
 _MAX_UPLOAD_BYTES = 2**25  # a little more than a 4K frame
 
 
@@ -44,28 +31,12 @@ def load_frame(image: Image, long_side: int | None, resize_later: bool = False) 
     return Frame(resize(image, long_side) if long_side and not later else image, image.shape[1], image.shape[0], None)
 
 
-def ahead(
-    work: Callable[[_T], _R],
-    items: Iterable[_T],
-    lead: int,
-    weigh: Callable[[_T], int] = lambda _: 0,
-    threads: int = _THREADS,
-) -> Generator[_R, None, None]:
-    """`map`, on threads that keep a bounded number of results ready: `lead`, and one for each thread.
-
-    `weigh` gives the bytes that an item's work takes. Fewer are then ready where they are large, down to one.
-    """
-    pool = ThreadPoolExecutor(threads)
-    pending: deque[tuple[Future[_R], int]] = deque()
+def decoded_bytes(image: Image) -> int:
+    """The memory that `load_frame` needs."""
+    if isinstance(image, np.ndarray):
+        return image.nbytes
     try:
-        for item in items:
-            weight = weigh(item)
-            while pending and weight + sum(each for _, each in pending) > _MAX_BYTES_AHEAD:
-                yield pending.popleft()[0].result()
-            pending.append((pool.submit(work, item), weight))
-            if len(pending) > lead + threads:
-                yield pending.popleft()[0].result()
-        while pending:
-            yield pending.popleft()[0].result()
-    finally:
-        pool.shutdown(cancel_futures=True)
+        width, height = image_size(image)
+    except InputError:  # `load_frame` says so
+        return 0
+    return 3 * width * height

@@ -13,7 +13,7 @@ from av.video.reformatter import Colorspace, VideoReformatter
 
 from fastuav.detections import Detections
 from fastuav.errors import InputError
-from fastuav.media.video import Reader, Shot
+from fastuav.media.reader import Reader, Shot
 
 _ENCODING = {"preset": "veryfast", "crf": "23", "bf": "0"}  # B-frames would misstate a variable-rate video's length
 _BT709 = 1

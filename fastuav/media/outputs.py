@@ -16,10 +16,11 @@ from fastuav.data.files import atomic_file, output_folder, refuse_existing
 from fastuav.data.load import load_dataset
 from fastuav.detections import Detections, frame_id
 from fastuav.errors import InputError
-from fastuav.media.sources import Item, Video
+from fastuav.media.addresses import Video
+from fastuav.media.sources import Item
 
 if TYPE_CHECKING:
-    from fastuav.media.video import Reader, Shot
+    from fastuav.media.reader import Reader, Shot
 
 # By format, the files that an image's and a video's results go to; {} is its name.
 _FILES = {

@@ -1,245 +1,54 @@
-"""Reading video files, cameras and streams, frame by frame and upright."""
+"""The frames of a video file, a camera or a stream."""
 
-import errno
 import itertools
-import threading
-import time
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator
 from contextlib import closing
-from fractions import Fraction
-from pathlib import Path
-from typing import NamedTuple
 
-import av
-import cv2
 import numpy as np
-from av.video.reformatter import VideoReformatter
 from numpy.typing import NDArray
 
-from fastuav.data.images import to_bgr8
 from fastuav.errors import InputError
-from fastuav.media.sources import Video
-
-_TIMEOUT_SECONDS = 10.0
-_USUAL_RATE = Fraction(30)
-_CATCHING_UP = 0.8  # of real time
-_SOUND_DELAY = 0.25  # seconds that a sound codec may add to a container's stated length
-
-
-class Shot(NamedTuple):
-    """One frame of a video."""
-
-    pixels: NDArray[np.uint8]
-    """(H, W, 3) BGR, upright."""
-    number: int
-    time: Fraction
-    """Seconds since the first frame; it always rises."""
-    pts: int | None = None
-    """The container's own time stamp, by which the frame can be found again."""
-
-
-class Reader:
-    """An open video. `shots` closes it, and raises InputError after the last frame if some could not be read."""
-
-    rate: Fraction
-    """Frames a second."""
-    live: bool
-    """Whether frames come at their own pace, and are lost if they are not taken."""
-    length: int | None = None
-    """How many frames it claims to have."""
-    frame_bytes: int = 0
-    pixel_aspect: Fraction = Fraction(1)
-    """An upright pixel's width over its height."""
-
-    def shots(self) -> Generator[Shot, None, None]:
-        raise NotImplementedError
+from fastuav.media.addresses import Video
+from fastuav.media.ahead import ahead
+from fastuav.media.container import Container
+from fastuav.media.frames import Frame
+from fastuav.media.live import Camera, newest
+from fastuav.media.reader import Reader, Shot
 
 
 def open_video(video: Video) -> Reader:
-    return _Camera(video) if video.camera else _Container(video)
+    return Camera(video) if video.camera else Container(video)
+
+
+def read_frames(
+    reader: Reader, load: Callable[[NDArray[np.uint8]], Frame], lead: int, fail: Callable[[InputError], None]
+) -> Generator[tuple[Shot, Frame], None, None]:
+    """Decode on a thread of its own: `lead` frames ahead or, of a live source, whatever is newest.
+
+    Damage goes to `fail`, so that the frames before it still get their results.
+    """
+    shots = reader.shots()
+
+    def read_next(_: int) -> tuple[Shot, Frame] | None:
+        shot = next(shots, None)
+        return None if shot is None else (shot, load(shot.pixels))
+
+    try:
+        if reader.live:
+            with closing(newest(shots)) as latest:
+                yield from ((shot, load(shot.pixels)) for shot in latest)
+        else:
+            decoded = ahead(read_next, itertools.count(), lead, lambda _: reader.frame_bytes, threads=1)
+            with closing(shots), closing(decoded):
+                while pair := next(decoded):
+                    yield pair
+    except InputError as error:
+        fail(error)
 
 
 def read_again(video: Video, number: int, pts: int | None) -> NDArray[np.uint8] | None:
     """One frame of a video file: by seeking or, where the container seeks badly, by counting from the start."""
-    if pts is not None and (pixels := _Container(video).seek(pts)) is not None:
+    if pts is not None and (pixels := Container(video).seek(pts)) is not None:
         return pixels
-    with closing(_Container(video).shots()) as shots:
+    with closing(Container(video).shots()) as shots:
         return next((shot.pixels for shot in shots if shot.number == number), None)
-
-
-def newest(shots: Generator[Shot, None, None]) -> Generator[Shot, None, None]:
-    """Read a live source as fast as it comes, and give its newest frame each time, so that nothing lags behind.
-
-    Frames are timed by their arrival, since cameras and MJPEG streams state no times, or made-up ones.
-    """
-    changed, stopped = threading.Condition(), threading.Event()
-    waiting: list[Shot] = []
-    ending: list[Exception | None] = []
-
-    def read() -> None:
-        outcome, start, milliseconds = None, 0.0, -1
-        try:
-            with closing(shots):
-                for shot in itertools.takewhile(lambda _: not stopped.is_set(), shots):
-                    start = start or time.monotonic()
-                    milliseconds = max(milliseconds + 1, int(1000 * (time.monotonic() - start)))
-                    with changed:
-                        waiting[:] = [shot._replace(time=Fraction(milliseconds, 1000))]
-                        changed.notify()
-        except Exception as error:
-            outcome = error
-        with changed:
-            ending.append(outcome)
-            changed.notify()
-
-    thread = threading.Thread(target=read, daemon=True)
-    thread.start()
-    try:
-        while True:
-            with changed:
-                while not (waiting or ending):
-                    changed.wait(0.2)  # on Windows, Ctrl-C cannot end a wait
-                if not waiting:
-                    break
-                shot = waiting.pop()
-            yield shot
-        if ending[0]:
-            raise ending[0]
-    finally:
-        stopped.set()
-        thread.join(1)  # one that is stuck in a read closes its source when that times out
-
-
-class _Camera(Reader):
-    live = True
-
-    def __init__(self, video: Video) -> None:
-        assert not isinstance(video.address, Path)
-        self._name, self._capture = video.name, cv2.VideoCapture(video.address)
-        if not self._capture.isOpened():
-            raise InputError(
-                f"{video.name} cannot be opened; check that it is plugged in and that nothing else uses it"
-            )
-        rate = self._capture.get(cv2.CAP_PROP_FPS)
-        self.rate = Fraction(rate).limit_denominator(1001) if 1 <= rate <= 1000 else _USUAL_RATE
-
-    def shots(self) -> Generator[Shot, None, None]:
-        try:
-            for number in itertools.count():
-                taken, pixels = self._capture.read()
-                if not taken:
-                    raise InputError(f"{self._name} stopped after {number:,} frames; check its connection")
-                yield Shot(to_bgr8(pixels), number, number / self.rate)
-        finally:
-            self._capture.release()
-
-
-class _Container(Reader):
-    """A file or a stream. FFmpeg's errors quote the address, so only their `strerror` is passed on."""
-
-    def __init__(self, video: Video) -> None:
-        self._video, self._converter = video, VideoReformatter()
-        self._matrix: list[int] = []
-        self._damaged = False
-        self._reached = Fraction(0)
-        try:
-            self._container = av.open(
-                f"file:{video.path}" if video.path else str(video.address),
-                container_options={"rtsp_flags": "prefer_tcp"},
-                metadata_errors="replace",
-                timeout=None if video.path else _TIMEOUT_SECONDS,
-            )
-        except av.FFmpegError as error:
-            cure = "if it is cut short, copy it again" if video.path else "check the address, the login and the network"
-            raise InputError(f"{video.name}: the video cannot be opened ({_cause(error)}); {cure}") from None
-        stream = self._container.streams.best("video")
-        if not isinstance(stream, av.VideoStream) or stream.codec_context is None:
-            self._container.close()
-            raise InputError(f"{video.name} holds no video that can be decoded; convert it to H.264")
-        self._stream, self._tick = stream, Fraction(stream.time_base or 1)
-        self._is_avi = self._container.format.name == "avi"  # it counts frames, and has no time stamps of its own
-        self.rate = Fraction(stream.guessed_rate or stream.average_rate or _USUAL_RATE)
-        self._seconds = (stream.frames if self._is_avi else stream.duration or 0) * self._tick
-        self._seconds = self._seconds or Fraction(self._container.duration or 0, av.time_base)
-        # A live MP4 states the length of its first fragment, but neither its size nor a count of frames.
-        self.live = not (video.path or (self._seconds and (stream.frames or self._container.size)))
-        self.length = None if self.live else stream.frames or round(self._seconds * self.rate) or None
-        self.frame_bytes = 3 * stream.width * stream.height
-        self.pixel_aspect = Fraction(stream.sample_aspect_ratio or 1)
-        stream.thread_type = "SLICE" if self.live else "AUTO"  # each thread with a frame of its own adds to the lag
-
-    def shots(self) -> Generator[Shot, None, None]:
-        name, count, now, longest = self._video.name, 0, -1 / self.rate, 1 / self.rate
-        first: int | None = None
-        has_sound, due = bool(self._container.streams.audio), 0.0
-        in_bursts = self.live and self._container.format.name == "hls"
-        with self._container:
-            try:
-                for count, frame in enumerate(self._decoded(), 1):
-                    pts = None if self._is_avi else frame.pts
-                    first = pts if first is None else first
-                    stated = now if pts is None or first is None else self._on_grid((pts - first) * self._tick)
-                    step = stated - now if stated > now else 1 / self.rate
-                    now, longest = now + step, max(longest, step)
-                    if in_bursts:  # spread a segment's frames out, or all but its last would be passed over
-                        due = max(due + _CATCHING_UP * min(float(step), 1), time.monotonic())
-                        time.sleep(max(due - time.monotonic(), 0))
-                    yield Shot(self._upright(frame), count - 1, now, pts)
-            except av.FFmpegError as error:
-                if not (self.live and error.errno == errno.EIO):  # what FFmpeg makes of a server that ends its answer
-                    raise InputError(f"{name}: the video broke off after {count:,} frames ({_cause(error)})") from None
-        cut_short = self._reached and self._reached + 2 * longest + _SOUND_DELAY * has_sound < self._seconds
-        if not count:
-            raise InputError(f"{name}: no frame of the video could be decoded; check that it plays")
-        if not self.live and (cut_short or self._damaged):
-            share = f"{count:,} of {self.length:,}" if self.length and self.length > count else f"{count:,}"
-            raise InputError(f"{name}: the video is cut short or damaged, and {share} frames were read; copy it again")
-
-    def seek(self, pts: int) -> NDArray[np.uint8] | None:
-        with self._container:
-            try:
-                self._container.seek(pts, stream=self._stream)
-                frame = next((frame for frame in self._decoded() if frame.pts is None or frame.pts >= pts), None)
-            except av.FFmpegError:
-                return None
-            return self._upright(frame) if frame and frame.pts == pts else None
-
-    def _decoded(self) -> Iterator[av.VideoFrame]:
-        """Goes on past damage, and notes how far any track reaches, since a stated length may be the longest's."""
-        tracks = self._container.streams
-        for packet in self._container.demux(self._stream, *tracks.audio, *tracks.subtitles):
-            if (stamp := packet.dts if packet.pts is None else packet.pts) is not None:
-                self._reached = max(self._reached, (stamp + (packet.duration or 0)) * Fraction(packet.time_base))
-            if packet.stream is self._stream:
-                self._damaged |= packet.is_corrupt
-                try:
-                    frames = self._stream.decode(packet)
-                except av.InvalidDataError:
-                    self._damaged, frames = True, []
-                self._damaged |= any(frame.is_corrupt for frame in frames)
-                yield from frames
-
-    def _on_grid(self, seconds: Fraction) -> Fraction:
-        """Undo a container's rounding: Matroska's milliseconds cannot hold steps of 1001/30000 s."""
-        exact = round(seconds * self.rate) / self.rate
-        return exact if abs(exact - seconds) <= min(self._tick, Fraction(1, 1000)) else seconds
-
-    def _upright(self, frame: av.VideoFrame) -> NDArray[np.uint8]:
-        """The pixels as a player shows them: turned and mirrored as the first frame's display matrix says."""
-        deep_grey = frame.format.name.startswith("gray1")  # a thermal camera's, to be stretched as its images are
-        pixels = to_bgr8(self._converter.reformat(frame, format="gray16le" if deep_grey else "bgr24").to_ndarray())
-        if first := not self._matrix:
-            stated = frame.side_data.get("DISPLAYMATRIX")
-            self._matrix = np.frombuffer(bytes(stated), np.int32)[:5].tolist() if stated else [1, 0, 0, 0, 1]
-        x_from_x, y_from_x, _, x_from_y, y_from_y = self._matrix
-        across, down = x_from_x, y_from_y
-        if abs(y_from_x) > abs(x_from_x):
-            pixels, across, down = np.asarray(cv2.transpose(pixels)), x_from_y, y_from_x
-            self.pixel_aspect **= -1 if first else 1
-        if across < 0 or down < 0:
-            pixels = np.asarray(cv2.flip(pixels, -1 if across < 0 and down < 0 else int(across < 0)))
-        return pixels
-
-
-def _cause(error: av.FFmpegError) -> str:
-    return "no answer" if isinstance(error, av.ExitError) else str(error.strerror)

@@ -13,7 +13,7 @@ from rich.console import Console
 from fastuav import InputError
 from fastuav.data.images import read_image
 from fastuav.inference.predict import collect
-from fastuav.media.frames import ahead
+from fastuav.media.ahead import ahead
 from tests.support.videos import scene, square, stream, write_video
 
 

@@ -1,0 +1,52 @@
+"""A predictor with the settings of one call of `predict`."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from fastuav.config import PredictConfig
+from fastuav.detections import Detections
+from fastuav.inference.network import Rules
+from fastuav.inference.predictor import Predictor
+from fastuav.media.frames import Frame, Image, load_frame
+from fastuav.runtime.devices import pick_device
+from fastuav.weights.weights import Weights
+
+_Tag = TypeVar("_Tag")
+
+
+class Finder:
+    def __init__(self, weights: Weights, predictor: Predictor, config: PredictConfig) -> None:
+        self.config, self.batch = config.for_weights(weights.imgsz, weights.tile), predictor.batch
+        self._predictor, self._category_ids = predictor, weights.category_ids
+        self._rules = Rules(config.conf, config.iou, config.every_class, config.max_det)
+
+    def load(self, image: Image) -> Frame:
+        """For the threads that read ahead. They resize for a CPU, while the network runs; a card does it in no time."""
+        return load_frame(image, self.config.long_side, resize_later=pick_device(self.config.device).type != "cpu")
+
+    def load_now(self, image: Image) -> Frame:
+        """For an image that the network is waiting for."""
+        return load_frame(image, self.config.long_side, resize_later=True)
+
+    def one(self, frame: Frame, **facts: Any) -> Detections:
+        """A frame's result, with `facts` for more of its fields."""
+        [found] = self._predictor([frame], self.config, self._rules)
+        return self._finished(found, (frame.width, frame.height), **facts)
+
+    def each(self, tagged: Iterable[tuple[_Tag, Frame]]) -> Iterator[tuple[_Tag, Detections]]:
+        """Run frames in batches. Each one's tag comes back with its result."""
+        waiting: deque[tuple[_Tag, tuple[int, int]]] = deque()
+
+        def frames() -> Iterator[Frame]:
+            for tag, frame in tagged:
+                waiting.append((tag, (frame.width, frame.height)))
+                yield frame
+
+        for found in self._predictor(frames(), self.config, self._rules):
+            tag, size = waiting.popleft()
+            yield tag, self._finished(found, size)
+
+    def _finished(self, found: Detections, size: tuple[int, int], **facts: Any) -> Detections:
+        return replace(found, size=size, category_ids=self._category_ids, **facts)

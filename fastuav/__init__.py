@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from fastuav.ops.dispatch import use_backend as use_backend
     from fastuav.ops.targets import Targets as Targets
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _HOMES = {
     "ASFF": "nn.asff",

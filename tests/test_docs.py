@@ -1,21 +1,100 @@
-import re
-from pathlib import Path
+"""Runs the manual's examples among small stand-ins for the files that they name."""
 
+import re
+import shlex
+import shutil
+from pathlib import Path
+from unittest import mock
+
+import av
 import pytest
+import typer
+
+import fastuav
+from fastuav import cli
+from fastuav.config import TrainConfig
+from fastuav.data.images import read_image, write_image
+from fastuav.models.registry import registered
+from tests.support.labels import SCENES, write_json, write_visdrone
+from tests.support.oracle import save_checkpoint, ultralytics_model
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
+MANUAL = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*MANUAL, ROOT / "CHANGELOG.md", *sorted((ROOT / "docs/kernels").glob("*.md"))]
+# These take minutes, and have tests of their own. Here their command lines are only parsed.
+LONG_COMMANDS = "ablate", "demo", "doctor"
+# These need a package that the tests do not install, or have tests of their own in tests/interop and test_export.py.
+RUN_ELSEWHERE = "from trackers import", "YOLO(", "torch.export.export("
 
 
-def test_the_examples_of_layers_run():
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/layers.md").read_text(encoding="utf-8"), re.DOTALL)
-    assert len(examples) == 3
-    for example in examples:
-        exec(example, {})
+def examples(page):
+    """Each Python block, and the arguments of each fastuav command, in the page's order."""
+    for language, block in re.findall(r"```(\w+)\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL):
+        if language == "python" and not any(mark in block for mark in RUN_ELSEWHERE):
+            yield block
+        elif language in ("sh", "bash"):
+            yield from (shlex.split(line, comments=True) for line in re.findall(r"^fastuav ([^&\n]*)", block, re.M))
+
+
+@pytest.fixture(scope="module")
+def short_training():
+    read = TrainConfig.from_options.__func__
+    short = classmethod(lambda cls, options: read(cls, options | {"epochs": 1, "imgsz": 64, "plots": False}))
+    with mock.patch.object(TrainConfig, "from_options", short):
+        yield
+
+
+@pytest.fixture(scope="module")
+def stand_ins(short_training, tmp_path_factory):
+    home = tmp_path_factory.mktemp("reader")
+    for split in "train", "val":
+        scenes = {f"{split}{stem}": rows for stem, rows in SCENES.items()}
+        write_visdrone(home / f"VisDrone/VisDrone2019-DET-{split}", scenes)
+    val = shutil.copytree(home / "VisDrone/VisDrone2019-DET-val", home / "VisDrone2019-DET-val")
+    detector = fastuav.Detector("ada-yolo")
+    best = detector.train(home / "VisDrone", out=home / "runs/ada-yolo").best
+    detector.predict(val, out=home / "results", format="visdrone", conf=0.001)
+    for name in "best", "ada", "baseline":
+        (home / f"{name}.safetensors").hardlink_to(best)
+    for name in "yolov8n", "yolov8s":
+        save_checkpoint(ultralytics_model(name, 3), home / f"{name}.pt")
+
+    pixels = read_image(next((val / "images").iterdir()), 720).repeat(2, axis=0)[:448]
+    for name in "photo.jpg", "flight/1.jpg", "more/a/1.jpg", "val/1.jpg", "mosaic.tif":
+        (home / name).parent.mkdir(parents=True, exist_ok=True)
+        write_image(home / name, pixels if name == "photo.jpg" else pixels[:96, :96])
+    categories = [{"id": place, "name": name} for place, name in enumerate(detector.classes)]
+    image = {"id": 1, "file_name": "1.jpg", "width": 96, "height": 96}
+    box = {"id": 1, "image_id": 1, "category_id": 0, "bbox": [1, 1, 9, 9]}
+    write_json(home / "annotations/val.json", {"images": [image], "annotations": [box], "categories": categories})
+    with av.open(home / "flight.mp4", "w") as video:
+        stream = video.add_stream("libx264", rate=30, width=64, height=64)
+        video.mux(stream.encode(av.VideoFrame.from_ndarray(pixels[:64, :64].copy(), "bgr24")) + stream.encode())
+    return home
+
+
+@pytest.mark.parametrize("page", [page for page in MANUAL if any(examples(page))], ids=lambda page: page.name)
+@mock.patch.dict(registered)
+def test_the_examples_run(page, stand_ins, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(stand_ins, tmp_path / "reader"))
+    program, names = typer.main.get_command(cli.app), {"fastuav": fastuav}
+    for example in examples(page):
+        if isinstance(example, str):
+            exec(example, names)
+        elif example[0] in LONG_COMMANDS or "ada/" in example[1]:  # the second scores what an ablation left
+            assert program.commands[example[0]].make_context(example[0], example[1:]).args == []
+        else:
+            assert not program(example, standalone_mode=False), example
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    prose = re.sub(r"```.*?```", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
-    links = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
-    assert [link for link in links if not (page.parent / link).exists()] == []
+    def prose(file):
+        return re.sub(r"```.*?```", "", file.read_text(encoding="utf-8"), flags=re.DOTALL)
+
+    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", prose(target), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in headings], name

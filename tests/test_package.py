@@ -39,7 +39,7 @@ def test_the_wheel_holds_every_module_even_from_a_copy_without_links(pytestconfi
     root = pytestconfig.rootpath
     shutil.copytree(root / "fastuav", tmp_path / "fastuav", ignore=shutil.ignore_patterns("kernels"))
     shutil.copytree(root / "kernels", tmp_path / "kernels")
-    for name in "pyproject.toml", "README.md", "LICENSE":
+    for name in "pyproject.toml", "README.md", "LICENSE", "NOTICE":
         shutil.copy(root / name, tmp_path)
     python("import setuptools.build_meta as backend; backend.build_wheel('dist')", cwd=tmp_path)
     with zipfile.ZipFile(next((tmp_path / "dist").glob("*.whl"))) as wheel:

@@ -1,11 +1,13 @@
 """CUDA graphs of a network, for the shapes of input that repeat."""
 
-import threading
+import weakref
 from collections.abc import Callable
 from typing import Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+
+from fastuav.runtime.devices import capturing
 
 _Result = TypeVar("_Result")
 
@@ -14,7 +16,8 @@ PLAIN_CALLS = 2
 MOST_PIXELS = 2**21
 """Of a batch. A graph holds its maps' memory for good, and a larger batch keeps a card busy without one."""
 
-_CAPTURING = threading.Lock()  # PyTorch allows one capture at a time
+_POOLED_STREAMS = 32  # of each priority on each card, which PyTorch hands out in turn
+_OWNERS: weakref.WeakValueDictionary[torch.cuda.Stream, torch.cuda.CUDAGraph] = weakref.WeakValueDictionary()
 
 
 class _Graph(NamedTuple):
@@ -28,7 +31,7 @@ class Graphs(Generic[_Result]):
 
     It remembers the `MOST_SHAPES` latest shapes. The function must never read a value on the host. A replay overwrites
     the last one's result, so a caller must be done with that, on the device too, before any thread calls again.
-    Calls may come from any stream of the current device.
+    Calls may come from any stream of the current device, and from one thread at a time for each device.
     """
 
     def __init__(self, function: Callable[[Tensor], _Result]) -> None:
@@ -41,21 +44,30 @@ class Graphs(Generic[_Result]):
         known = self._shapes.pop(x.shape, 0)
         if len(self._shapes) == MOST_SHAPES:
             del self._shapes[next(iter(self._shapes))]
-        if isinstance(known, int) and known < PLAIN_CALLS:
-            self._shapes[x.shape] = known + 1
-            return self._function(x)
-        self._shapes[x.shape] = known = self._capture(x) if isinstance(known, int) else known
+        if isinstance(known, int):
+            stream = _unowned_stream() if known >= PLAIN_CALLS else None
+            if stream is None:
+                self._shapes[x.shape] = known + 1
+                return self._function(x)
+            known = self._capture(x, stream)
+        self._shapes[x.shape] = known
         known.input.copy_(x)
         known.graph.replay()
         return known.result  # type: ignore[return-value]
 
-    def _capture(self, x: Tensor) -> _Graph:
-        graph, static, stream = torch.cuda.CUDAGraph(), x.clone(), torch.cuda.Stream()
+    def _capture(self, x: Tensor, stream: torch.cuda.Stream) -> _Graph:
+        graph, static = torch.cuda.CUDAGraph(), x.clone()
+        _OWNERS[stream] = graph
         stream.wait_stream(torch.cuda.current_stream())
         # cuDNN and cuBLAS set themselves up for each thread and stream, which they cannot do during a capture.
         with torch.cuda.stream(stream):
             self._function(static)
-        # This first waits for the whole device. "thread_local" lets other threads go on meanwhile.
-        with _CAPTURING, torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+        with capturing(graph, stream):
             result = self._function(static)
         return _Graph(graph, static, result)
+
+
+def _unowned_stream() -> torch.cuda.Stream | None:
+    """One that no live graph was captured in, as `capturing` needs. Training's has the usual priority."""
+    streams = (torch.cuda.Stream(priority=-1) for _ in range(_POOLED_STREAMS))
+    return next((stream for stream in streams if stream not in _OWNERS), None)

@@ -1,8 +1,10 @@
 """Which device and number format the work runs in."""
 
 import contextlib
+import gc
 import os
 import re
+import threading
 from collections.abc import Iterator
 
 import numpy as np
@@ -11,11 +13,17 @@ import torch
 from fastuav.errors import InputError
 
 _DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+_CAPTURING = threading.Lock()  # PyTorch allows one capture at a time
+
+
+def has_card() -> bool:
+    """Whether the device `auto` is a card."""
+    return torch.cuda.is_available()
 
 
 def pick_device(name: str) -> torch.device:
     """`auto`, `cpu`, `cuda`, `cuda:1` or `1`. With no number, each process that torchrun starts takes its own card."""
-    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+    if name == "cpu" or (name == "auto" and not has_card()):
         return torch.device("cpu")
     match = re.fullmatch(r"auto|cuda|(?:cuda:)?(\d+)", name)
     if not match:
@@ -51,6 +59,25 @@ def working_on(device: torch.device) -> Iterator[None]:
     with torch.cuda.device(device), torch.cuda.stream(torch.cuda.Stream(device)):
         yield
     torch.cuda.synchronize(device)
+
+
+@contextlib.contextmanager
+def capturing(graph: torch.cuda.CUDAGraph, stream: torch.cuda.Stream) -> Iterator[None]:
+    """Record the block's work in `graph`, after a wait for the whole device.
+
+    No other live graph may have been captured in `stream`. A graph's end frees its stream's cuBLAS workspace, which
+    the other would go on writing to: https://github.com/pytorch/pytorch/issues/193402.
+    """
+    with _CAPTURING:
+        collecting = gc.isenabled()
+        gc.disable()  # collecting an old graph would spoil this one
+        try:
+            # "thread_local" lets other threads, such as the loader's and NCCL's, go on meanwhile.
+            with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+                yield
+        finally:
+            if collecting:
+                gc.enable()
 
 
 @contextlib.contextmanager

@@ -5,6 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from fastuav.runtime.devices import capturing
+
 
 class Replay:
     """Calls `function` plainly `warmup` times, then captures it once and replays it from there on.
@@ -32,8 +34,7 @@ class Replay:
             return
         if self._graph is None:
             graph = torch.cuda.CUDAGraph()
-            # "thread_local" lets the loader's and NCCL's threads go on during the capture.
-            with torch.cuda.graph(graph, stream=torch.cuda.current_stream(), capture_error_mode="thread_local"):
+            with capturing(graph, torch.cuda.current_stream()):
                 self._function(*self._inputs)
             self._graph = graph
         self._graph.replay()  # capturing runs nothing

@@ -1,0 +1,65 @@
+"""With stand-ins for CUDA. test_on_a_card.py has the real thing."""
+
+import contextlib
+import gc
+import itertools
+from unittest import mock
+
+import pytest
+import torch
+
+from fastuav.inference import graphs
+
+
+class Graph:
+    def replay(self):
+        pass
+
+
+@pytest.fixture
+def captures(monkeypatch):
+    """The stream of each capture. As in PyTorch, each priority has a few streams, which come round again."""
+    streams, turns, captured = {}, itertools.count(), []
+
+    @contextlib.contextmanager
+    def capture(graph, stream, capture_error_mode):
+        assert not gc.isenabled()
+        captured.append(stream)
+        yield
+
+    cuda = mock.MagicMock(CUDAGraph=Graph, graph=capture)
+    cuda.Stream = lambda priority=0: streams.setdefault((priority, next(turns) % 3), mock.Mock(priority=priority))
+    monkeypatch.setattr(torch, "cuda", cuda)
+    return captured
+
+
+def test_only_small_shapes_that_repeat_get_a_graph_and_few_are_kept(captures):
+    run = graphs.Graphs(lambda x: x)
+    for _ in range(4):
+        run(torch.empty(16, 3, 640, 640, device="meta"))
+        for width in range(1, graphs.MOST_SHAPES + 2):
+            run(torch.zeros(1, 3, 1, width))
+    assert captures == []
+    for value in range(5):
+        assert run(torch.full((2, 3, 1, 1), value)).unique().tolist() == [value]
+        assert len(captures) == (value >= graphs.PLAIN_CALLS)
+    assert len(run._shapes) == graphs.MOST_SHAPES
+
+
+def test_no_two_live_graphs_share_a_stream_nor_one_with_training(captures):
+    runs, x = [graphs.Graphs(lambda x: x) for _ in range(4)], torch.ones(1, 3, 1, 1)
+    for index in [0, 1, 2, 3] * 4:
+        assert torch.equal(runs[index](x), x)
+    assert len(captures) == len(set(captures)) == 3  # the fourth goes without
+    del runs[1]
+    runs[-1](x)
+    assert captures[3:] == [captures[1]]
+    assert {stream.priority for stream in captures} == {-1}
+
+
+def test_garbage_is_collected_again_after_a_capture_that_fails(captures):
+    run = graphs.Graphs(lambda x: 1 / (not captures))
+    with pytest.raises(ZeroDivisionError):
+        for _ in range(graphs.PLAIN_CALLS + 1):
+            run(torch.ones(1, 3, 1, 1))
+    assert gc.isenabled()

@@ -18,10 +18,11 @@ from fastuav.nn.sparse_head import SparseHead
 from fastuav.ops.dispatch import current_backend, kernels_run_on
 from fastuav.ops.find_boxes import Rules, batch_rows, find_boxes
 from fastuav.ops.fusable import is_plain, is_pointwise
-from fastuav.ops.letterbox import Placement, letterbox
+from fastuav.ops.letterbox import Images, Placement, letterbox
 from fastuav.ops.nms import detect, select
 from fastuav.ops.packed_conv import PackedConv, can_pack
 from fastuav.runtime.devices import autocast, pick_dtype
+from fastuav.runtime.doctor import check_kernels_once
 
 __all__ = ["Network", "Rules"]
 
@@ -33,6 +34,8 @@ class Network:
 
     def __init__(self, model: YOLO, device: torch.device, precision: str) -> None:
         self.device, self._dtype = device, pick_dtype(precision, device, training=False)
+        if device.type == "cuda":
+            check_kernels_once(device, self._dtype, training=False)
         model = fold_batch_norms(model).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         _cast_convolutions(model, self._dtype)
         self._plain = _Plain(model)
@@ -45,15 +48,16 @@ class Network:
             elif on_cpu and SparseHead.fits(model.head):
                 self._fastest = _OnCpu(model)
 
-    def find(self, images: Tensor, size: tuple[int, int], rules: Rules) -> Tensor:
-        """The boxes in `images` (B, H, W, 3), BGR uint8 on any device, once resized to `size` (width, height).
+    def find(self, images: Images, size: tuple[int, int], rules: Rules) -> Tensor:
+        """The boxes in `images`, which may be on any device, once resized to `size` (width, height).
 
         Returns (N, 7) float32 on this network's device: the image's index, the corners in pixels of `images` and
         clipped to them, the score and the class. Rows are in order of image, then of falling score.
         """
         if not len(images):
             return torch.empty(0, 7, dtype=torch.float32, device=self.device)
-        placement = Placement((images.shape[2], images.shape[1]), size, (padded(size[0]), padded(size[1])))
+        height, width = images[0].shape[:2]
+        placement = Placement((width, height), size, (padded(size[0]), padded(size[1])))
         # Not inference mode: what a graph keeps, PyTorch's own random state included, is later written outside it.
         with contextlib.ExitStack() as stack, torch.inference_mode(False), torch.no_grad():
             if self.device.type == "cuda":
@@ -81,9 +85,7 @@ class _OnKernels:
 
     def __init__(self, model: YOLO, device: torch.device) -> None:
         maps = functools.partial(_head_maps, model)
-        # A replay would call no hook.
-        plain = all(is_plain(module, type(module)) for module in model.modules())
-        self._maps = Graphs(maps) if device.type == "cuda" and model.capturable and plain else maps
+        self._maps = Graphs(maps) if device.type == "cuda" and _can_replay(model) else maps
         self._strides = model.strides
 
     def __call__(self, inputs: Tensor, placement: Placement, rules: Rules) -> Tensor:
@@ -108,6 +110,13 @@ class _OnCpu:
             for image, scores in enumerate(self._head.scores(features))
         )
         return batch_rows(found, placement)
+
+
+def _can_replay(model: YOLO) -> bool:
+    """A replay calls no hook. A user's block may read values on the host, unless its registration says otherwise."""
+    known = all(type(module).__module__.startswith(("fastuav.", "torch.nn.")) for module in model.modules())
+    vouched_for = model.capturable and (known or model.architecture.registered_as is not None)
+    return vouched_for and all(is_plain(module, type(module)) for module in model.modules())
 
 
 def _head_maps(model: YOLO, inputs: Tensor) -> HeadMaps:

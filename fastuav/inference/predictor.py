@@ -41,7 +41,7 @@ class Predictor:
             else:
                 size = (width, height) if config.tile else scaled_size(width, height, config.imgsz)
                 for group in _batched(alike, self.batch):
-                    rows = self._network.find(_stack([_tensor(frame.pixels) for frame in group]), size, rules)
+                    rows = self._network.find([_tensor(frame.pixels) for frame in group], size, rules)
                     yield from self._results(rows, group)
 
     def _find_in_tiles(self, frames: Sequence[Frame], grid: Grid, whole_frame: bool, rules: Rules) -> Tensor:
@@ -66,7 +66,7 @@ class Predictor:
         """`Network.find` for any number of images, with the rows gathered at `home`."""
         found = []
         for number, batch in enumerate(_batched(images, self.batch)):
-            found.append(self._network.find(_stack(batch), size, rules).to(home))
+            found.append(self._network.find(batch, size, rules).to(home))
             found[-1][:, 0] += number * self.batch
         return torch.cat(found)
 
@@ -93,7 +93,3 @@ def _batched(items: Iterable[_T], count: int) -> Iterator[list[_T]]:
 def _tensor(pixels: np.ndarray) -> Tensor:
     """The same memory, unless it is read-only or strided in a way that PyTorch may refuse."""
     return torch.from_numpy(np.require(pixels, requirements=["C", "W"]))
-
-
-def _stack(images: list[Tensor]) -> Tensor:
-    return images[0][None].contiguous() if len(images) == 1 else torch.stack(images)

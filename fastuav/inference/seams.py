@@ -174,7 +174,8 @@ def _alike(boxes: _Boxes, least: float) -> tuple[Tensor, Tensor, Tensor]:
 
 def _iou(one: Tensor, other: Tensor) -> Tensor:
     sides = torch.stack([one, other, torch.minimum(one, other)])
-    first, second, shared = (sides[..., :2] + sides[..., 2:]).clamp(min=0).prod(2)
+    widths, heights = (sides[..., :2] + sides[..., 2:]).clamp(min=0).unbind(2)
+    first, second, shared = widths * heights  # on a card, `prod` would have NVRTC compile a kernel
     return shared / (first + second - shared).clamp(min=1e-9)
 
 

@@ -1,5 +1,6 @@
 """From decoded images to the network's input, and from its boxes back to the images."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -8,6 +9,9 @@ from torch import Tensor
 
 from fastuav.ops.dispatch import kernels_run_on
 from fastuav.ops.mosaic import FILL, normalise
+
+Images = Tensor | Sequence[Tensor]
+"""BGR uint8 (B, H, W, 3), or B images (H, W, 3) on one device, which saves stacking them."""
 
 _MOST_UPLOADED = 16  # pixels for each one that is shown; beyond that, shrinking on the host moves far fewer bytes
 
@@ -32,38 +36,41 @@ class Placement(NamedTuple):
         return np.hstack([boxes_xyxy, rows[:, 4:]])[(boxes_xyxy[:, 2:] > boxes_xyxy[:, :2]).all(1)]
 
 
-def letterbox(images: Tensor, placement: Placement, device: torch.device, dtype: torch.dtype) -> Tensor:
-    """Resize BGR uint8 `images` (B, H, W, 3) bilinearly and centre them on a grey canvas.
+def letterbox(images: Images, placement: Placement, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """Resize `images` bilinearly and centre them on a grey canvas.
 
     Returns (B, 3, height, width) RGB from 0 to 1 on `device`, channels-last. The kernel is within one grey level of
     OpenCV, which is the other path.
     """
-    if images.dtype != torch.uint8 or images.shape[1:] != (*placement.whole[::-1], 3):
-        raise ValueError(
-            f"images must be uint8 (B, {placement.whole[1]}, {placement.whole[0]}, 3); "
-            f"got {images.dtype} {tuple(images.shape)}"
-        )
+    shape = *placement.whole[::-1], 3
+    for image in images:
+        if image.dtype != torch.uint8 or image.shape != shape:
+            raise ValueError(f"each image must be uint8 {shape}; got {image.dtype} {tuple(image.shape)}")
     if not kernels_run_on(device, dtype):
         return _letterbox_reference(images, placement, device, dtype)
     from fastuav.kernels.letterbox import letterbox_forward
 
-    if images.is_cpu and images.shape[1:3].numel() > _MOST_UPLOADED * placement.shown[0] * placement.shown[1]:
-        images = torch.from_numpy(np.stack([_resized(image, placement.shown) for image in images.numpy()]))
-    if images.is_cpu and device.type == "cuda":
-        images = images.contiguous().pin_memory().to(device, non_blocking=True)
-    return letterbox_forward(
-        images.to(device).contiguous(), placement.shown, placement.corner, placement.canvas, FILL, dtype
-    )
+    if images[0].is_cpu and shape[0] * shape[1] > _MOST_UPLOADED * placement.shown[0] * placement.shown[1]:
+        images = [torch.from_numpy(_resized(image.numpy(), placement.shown)) for image in images]
+    return letterbox_forward(_stacked(images, device), placement.shown, placement.corner, placement.canvas, FILL, dtype)
 
 
-def _letterbox_reference(images: Tensor, placement: Placement, device: torch.device, dtype: torch.dtype) -> Tensor:
+def _stacked(images: Images, device: torch.device) -> Tensor:
+    """On their way to a card, the host copies the pixels once, and does not wait for the upload."""
+    uploads = images[0].is_cpu and device.type == "cuda"
+    # PyTorch hands a pinned block out again only once the copies from it have ended.
+    batch = torch.empty((len(images), *images[0].shape), dtype=torch.uint8, device=images[0].device, pin_memory=uploads)
+    return torch.stack(list(images), out=batch).to(device, non_blocking=uploads)
+
+
+def _letterbox_reference(images: Images, placement: Placement, device: torch.device, dtype: torch.dtype) -> Tensor:
     import cv2  # late: importing fastuav does not import OpenCV
 
     (left, top), (width, height) = placement.corner, placement.shown
     canvases = np.full((len(images), *placement.canvas[::-1], 3), FILL, np.uint8)
-    for canvas, image in zip(canvases, images.cpu().numpy(), strict=True):
+    for canvas, image in zip(canvases, images, strict=True):
         canvas[top : top + height, left : left + width] = cv2.cvtColor(
-            _resized(image, placement.shown), cv2.COLOR_BGR2RGB
+            _resized(image.cpu().numpy(), placement.shown), cv2.COLOR_BGR2RGB
         )
     return normalise(torch.from_numpy(canvases).to(device), dtype)
 

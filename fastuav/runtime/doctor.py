@@ -2,7 +2,9 @@
 
 import hashlib
 import importlib.util
+import os
 import platform
+import threading
 from pathlib import Path
 
 import platformdirs
@@ -16,6 +18,8 @@ from fastuav.runtime.devices import describe, pick_dtype
 from fastuav.runtime.kernel_checks import Outcome, check_ops
 
 _CURE = "set FASTUAV_BACKEND=reference to run on plain PyTorch, or install another version of torch and Triton"
+_CHECKING = threading.Lock()  # a check changes the back end for the whole process, and then puts it back
+_PASSED: set[Path] = set()  # the records of this process, which may have been unable to write them
 
 
 def environment(device: torch.device) -> dict[str, str]:
@@ -46,15 +50,15 @@ def dtypes_to_check(device: torch.device) -> list[torch.dtype]:
     return [torch.float32, *halves]
 
 
-def examine(device: torch.device, dtypes: list[torch.dtype]) -> list[Outcome]:
-    """Check every op in each of `dtypes`. A kernel that cannot be built or launched is a KernelError."""
+def examine(device: torch.device, dtypes: list[torch.dtype], training: bool = True) -> list[Outcome]:
+    """`check_ops` in each of `dtypes`. A kernel that cannot be built or launched is a KernelError."""
     # TF32, which a caller may have turned on, would round the float32 products around a kernel to ten bits.
     settings = torch.backends.cuda.matmul, torch.backends.cudnn.conv  # type: ignore[attr-defined]
     before = [setting.fp32_precision for setting in settings]
     try:
         for setting in settings:
             setting.fp32_precision = "ieee"
-        return [outcome for dtype in dict.fromkeys(dtypes) for outcome in check_ops(device, dtype)]
+        return [outcome for dtype in dict.fromkeys(dtypes) for outcome in check_ops(device, dtype, training)]
     except Exception as error:
         if not kernels_run_on(device) or isinstance(error, torch.OutOfMemoryError):
             raise
@@ -69,20 +73,26 @@ def require_passed(outcomes: list[Outcome], device: torch.device) -> None:
         raise KernelError(f"on {describe(device)} with Triton {_triton_version()}, {', '.join(failed)}; {_CURE}")
 
 
-def check_kernels_once(device: torch.device, dtype: torch.dtype) -> None:
-    """Check the kernels, unless these very kernels have passed on this card with these versions."""
-    if not kernels_run_on(device, dtype):
-        return
-    digest = hashlib.sha256(repr((environment(device), dtype)).encode())
-    for source in sorted(Path(importlib.import_module("fastuav.kernels.launch").__file__ or "").parent.glob("*.py")):
-        digest.update(source.read_bytes())
-    record = platformdirs.user_cache_path("fastuav") / f"kernels-passed-{digest.hexdigest()[:16]}"
-    if record.exists():
-        return
-    notice(f"Checking the kernels on {describe(device)}. This happens once.")
-    require_passed(examine(device, [dtype]), device)
+def check_kernels_once(device: torch.device, dtype: torch.dtype, training: bool = True) -> None:
+    """Check all kernels, or only prediction's, unless these very kernels have passed on this card and its versions."""
+    with _CHECKING:
+        if not kernels_run_on(device, dtype):
+            return
+        record = _record_of(device, dtype, training)
+        if record in _PASSED or os.access(record, os.F_OK):
+            return
+        notice(f"Checking {'the' if training else 'the prediction'} kernels on {describe(device)}. This happens once.")
+        require_passed(examine(device, [dtype], training), device)
+        _PASSED.add(record)
     try:
         record.parent.mkdir(parents=True, exist_ok=True)
         record.touch()
     except OSError as error:
         notice(f"The kernels passed, but will be checked again: cannot write {record} ({error.strerror})")
+
+
+def _record_of(device: torch.device, dtype: torch.dtype, training: bool) -> Path:
+    digest = hashlib.sha256(repr((environment(device), dtype, training)).encode())
+    for source in sorted(Path(importlib.import_module("fastuav.kernels.launch").__file__ or "").parent.glob("*.py")):
+        digest.update(source.read_bytes())
+    return platformdirs.user_cache_path("fastuav") / f"kernels-passed-{digest.hexdigest()[:16]}"

@@ -22,6 +22,7 @@ from fastuav.ops.nms import detect
 from fastuav.ops.norm_act import norm_act, norm_act_with_tail
 from fastuav.ops.targets import IGNORED, PADDING, Targets
 from fastuav.ops.tolerance import TOLERANCE
+from fastuav.runtime.devices import autocast
 
 # A card's exp, log and division are good to a few parts in a million, and the assigner takes a sixth power of them.
 _LEAST_LIMIT = 1e-4
@@ -81,8 +82,8 @@ def _asff_with_weights(inputs: _Inputs) -> Sequence[Tensor]:
     return [layer.blend([inputs.map(2, 32, 9, 7) for _ in range(4)])]
 
 
-def _msconv(inputs: _Inputs) -> Sequence[Tensor]:
-    norms = [inputs.layer(nn.BatchNorm2d(16)) for _ in range(4)]
+def _msconv(inputs: _Inputs, folded: bool = False) -> Sequence[Tensor]:
+    norms = [inputs.noise(16) if folded else inputs.layer(nn.BatchNorm2d(16)) for _ in range(4)]
     attention = inputs.layer(nn.Conv2d(64, 4, 1)), inputs.layer(nn.Conv2d(4, 64, 1))
     return [msconv_fuse([inputs.map(2, 16, 9, 7) for _ in norms], norms, *attention)]  # type: ignore[arg-type]
 
@@ -147,35 +148,44 @@ def _boxes(inputs: _Inputs) -> Sequence[Tensor]:
     return found
 
 
-_OPS: dict[str, Callable[[_Inputs], Sequence[Tensor]]] = {
+_Op = Callable[[_Inputs], Sequence[Tensor]]
+_SHARED_OPS: dict[str, _Op] = {
     "DySample x2": functools.partial(_dysample, scale=2),
     "DySample x4": functools.partial(_dysample, scale=4),
     "DySample x8": functools.partial(_dysample, scale=8),
     "ASFF fusion": _asff_fusion,
+    "folded batch norm": _folded_norm_act,
+    "letterbox": _letterbox,
+    "decoding and suppression": _boxes,
+}
+_PREDICTION_OPS = _SHARED_OPS | {"folded MSConv": functools.partial(_msconv, folded=True)}
+_TRAINING_OPS = _SHARED_OPS | {
     "ASFF with its weights": _asff_with_weights,
     "MSConv": _msconv,
     "batch norm and SiLU": _norm_act,
     "batch norm in C2f": _norm_act_with_tail,
-    "folded batch norm": _folded_norm_act,
     "assigner and loss": _loss,
     "mosaic": _mosaic,
-    "letterbox": _letterbox,
-    "decoding and suppression": _boxes,
 }
 
 
-def _results(op: Callable[[_Inputs], Sequence[Tensor]], inputs: _Inputs) -> list[Tensor]:
+def _results(op: _Op, inputs: _Inputs) -> list[Tensor]:
     outputs = list(op(inputs))
-    if inputs.leaves:
+    if inputs.leaves and torch.is_grad_enabled():
         outputs += torch.autograd.grad(outputs[0], inputs.leaves, inputs.noise(*outputs[0].shape).to(outputs[0]))
     return [tensor.detach().cpu().double() for tensor in outputs]
 
 
-def check_ops(device: torch.device, dtype: torch.dtype) -> list[Outcome]:
-    """Run every op forward and backward on `device`, on the current back end."""
+def check_ops(device: torch.device, dtype: torch.dtype, training: bool = True) -> list[Outcome]:
+    """Run every op forward and backward on `device`, on the current back end; or else only what prediction runs."""
     outcomes = []
-    for name, op in _OPS.items():
-        with torch.random.fork_rng(devices=[]), torch.enable_grad():
+    for name, op in (_TRAINING_OPS if training else _PREDICTION_OPS).items():
+        with (
+            torch.random.fork_rng(devices=[]),
+            torch.inference_mode(False),
+            torch.set_grad_enabled(training),
+            autocast(device, torch.float32),
+        ):
             actual = _results(op, _Inputs(device, dtype, exact=False))
             with use_backend("reference"):
                 expected = _results(op, _Inputs(device, dtype, exact=True))

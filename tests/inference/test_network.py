@@ -1,5 +1,5 @@
-import contextlib
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from unittest import mock
 
 import cv2
@@ -12,7 +12,7 @@ import fastuav
 from fastuav import Detector, use_backend
 from fastuav.config import ValConfig
 from fastuav.data.load import load_dataset
-from fastuav.inference import graphs, network, val
+from fastuav.inference import network, val
 from fastuav.inference.network import Network, Rules
 from fastuav.nn import sparse_head
 from fastuav.ops.letterbox import Placement, letterbox
@@ -174,20 +174,18 @@ def test_on_the_kernels_a_batch_casts_no_weight_and_waits_once(device, images, m
     assert launched[-5:] == [nms._offer_kernel.fn.__name__] * 4 + [nms._suppress_kernel.fn.__name__]
 
 
-def test_only_small_shapes_that_repeat_get_a_graph_and_few_are_kept(monkeypatch):
-    cuda = mock.MagicMock()
-    cuda.CUDAGraph.side_effect, cuda.graph.return_value = mock.Mock, contextlib.nullcontext()
-    monkeypatch.setattr(graphs.torch, "cuda", cuda)
-    run = graphs.Graphs(lambda x: x)
-    for _ in range(4):
-        run(torch.empty(16, 3, 640, 640, device="meta"))
-        for width in range(1, graphs.MOST_SHAPES + 2):
-            run(torch.zeros(1, 3, 1, width))
-    assert cuda.graph.call_count == 0
-    for value in range(5):
-        assert run(torch.full((2, 3, 1, 1), value)).unique().tolist() == [value]
-        assert cuda.graph.call_count == (value >= graphs.PLAIN_CALLS)
-    assert len(run._shapes) == graphs.MOST_SHAPES
+def test_a_block_that_nobody_vouched_for_is_not_replayed():
+    class Own(nn.Identity):
+        pass
+
+    model = fastuav.create_model("ada-yolo+msconv", 3)
+    assert network._can_replay(model)
+    model.model[2] = Own()
+    assert not network._can_replay(model)
+    model.architecture = replace(model.architecture, registered_as="own")
+    assert network._can_replay(model)
+    model.capturable = False
+    assert not network._can_replay(model)
 
 
 @pytest.mark.parametrize(("tile", "side"), [(False, 64), (True, 96)])

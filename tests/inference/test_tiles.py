@@ -30,11 +30,9 @@ class Painted:
         self.noise, self.batches, self.rng = noise, [], np.random.default_rng(0)
 
     def find(self, images, size, rules):
-        assert size == (images.shape[2], images.shape[1])
+        assert {image.shape for image in images} == {(*size[::-1], 3)}
         self.batches.append(images)
-        rows = [
-            np.insert(self.boxes(image)[: rules.max_det], 0, index, 1) for index, image in enumerate(images.numpy())
-        ]
+        rows = [np.insert(self.boxes(each.numpy())[: rules.max_det], 0, index, 1) for index, each in enumerate(images)]
         return torch.from_numpy(np.concatenate(rows)).float()
 
     def boxes(self, image):
@@ -186,14 +184,14 @@ def test_neither_the_batch_nor_where_the_boxes_are_gathered_changes_the_result(t
 def test_frames_of_few_tiles_share_batches(tiled):
     network = Painted()
     tiled([paint([], 200, 100)] * 16, network, batch=16)
-    assert [tuple(batch.shape) for batch in network.batches] == [(16, 100, 128, 3)] * 2 + [(16, 64, 128, 3)]
+    assert [torch.stack(batch).shape for batch in network.batches] == [(16, 100, 128, 3)] * 2 + [(16, 64, 128, 3)]
 
 
 def test_an_image_within_a_tile_is_run_once_as_it_is_and_is_not_copied(tiled):
     network, image = Painted(), paint([(5, 5, 30, 20)], 100, 60)
     assert_as_without_tiles(tiled([image], network)[0], image)
-    (batch,) = network.batches
-    assert batch.shape == (1, 60, 100, 3) and np.shares_memory(batch.numpy(), image)
+    [[seen]] = network.batches
+    assert seen.shape == (60, 100, 3) and np.shares_memory(seen.numpy(), image)
 
 
 @pytest.mark.parametrize("per_class", [False, True])
@@ -203,6 +201,19 @@ def test_the_cap_applies_after_the_merge(tiled, per_class):
     places = np.array([(every[:i, 5] == row[5]).sum() if per_class else i for i, row in enumerate(every)])
     for found in tiled(images, rules=Rules(0.001, 0.7, True, 7, per_class)):
         np.testing.assert_array_equal(found, every[places < 7])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("overlap", [0.0, 0.2])
+def test_a_card_merges_as_the_host_does(tiled, overlap, monkeypatch):
+    images, rules = (
+        [scatter(np.random.default_rng(seed)) for seed in range(6)] + [paint([])],
+        RULES._replace(max_det=20),
+    )
+    expected = tiled(images, rules=rules, overlap=overlap, batch=1)
+    monkeypatch.setattr(predictor_module, "merge", lambda a, b, *rest: merge(a.cuda(), b.cuda(), *rest))
+    for found, rows in zip(tiled(images, rules=rules, overlap=overlap, batch=1), expected, strict=True):
+        np.testing.assert_allclose(found, rows, atol=1e-4)
 
 
 def merged(left=(), right=(), whole=(), iou=0.7):

@@ -62,3 +62,21 @@ def test_nan_is_dropped_and_no_boxes_are_no_rows(device):
     maps.box_logits[0][0, 5, 2], maps.class_logits[0][0, 0, 3] = torch.nan, torch.nan
     assert len(assert_as_plain(maps, Rules(0.5, 0.5, False, None), device)) > 0
     assert assert_as_plain(maps, Rules(1.0, 0.5, True, 5), device).shape == (0, 7)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rules", [Rules(0.001, 0.7, True, None), Rules(0.001, 0.5, True, 100, True)])
+def test_a_crowded_batch_matches_the_plain_path_every_time(rules):
+    """A race would show here. All of a side's weight is in one bin, so both paths decode the very same boxes."""
+    sizes, placement = ((48, 80), (24, 40)), Placement(*[(640, 384)] * 3)
+    bins = [torch.nn.functional.one_hot(torch.randint(1, 5, (8, *size, 4)), 16) * 1000.0 for size in sizes]
+    maps = HeadMaps(
+        [each.flatten(3).permute(0, 3, 1, 2) for each in bins],
+        [torch.randn(8, 5, *size).mul(8).round() / 8 for size in sizes],
+    )
+    outputs = Head([16, 16], STRIDES, 1).decode(maps)
+    outputs[:, 4:] = outputs[:, 4:].round(decimals=5)  # a CPU's sigmoid of equal logits can differ in its last bit
+    expected = batch_rows((detect(output, **rules._asdict()).numpy() for output in outputs), placement)
+    on_card = [[each.cuda().half() for each in kind] for kind in maps]
+    for _ in range(20):
+        torch.testing.assert_close(find_boxes(on_card, STRIDES, placement, rules).cpu(), expected, rtol=0, atol=1e-4)

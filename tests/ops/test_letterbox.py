@@ -28,6 +28,7 @@ def test_the_kernel_is_within_a_grey_level_of_opencv(device, whole, shown, start
         expected = letterbox(images, placement, device, torch.float32)
     with use_backend("triton"):
         actual = letterbox(images, placement, device, torch.float32)
+        assert torch.equal(letterbox(list(images), placement, device, torch.float32), actual)
     assert actual.is_contiguous(memory_format=torch.channels_last)
     assert (actual - expected).mul(255).round().abs().max() <= (whole != shown)
 
@@ -39,3 +40,12 @@ def test_an_image_is_centred_on_grey_in_rgb():
     torch.testing.assert_close(
         letterbox(image, Placement((8, 4), (4, 2), (4, 5)), image.device, torch.float32), expected
     )
+
+
+@pytest.mark.gpu
+def test_uploads_far_ahead_of_the_card_keep_their_pixels():
+    placement, card, image = Placement(*[(64, 32)] * 3), torch.device("cuda"), torch.zeros(32, 64, 3, dtype=torch.uint8)
+    letterbox([image], placement, card, torch.float32)
+    torch.cuda._sleep(200_000_000)
+    found = [letterbox([image.fill_(level)], placement, card, torch.float32) for level in range(8)]
+    assert [(each * 255).round().unique().tolist() for each in found] == [[level] for level in range(8)]

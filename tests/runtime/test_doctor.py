@@ -1,9 +1,12 @@
+from unittest import mock
+
 import pytest
 import torch
 
 from fastuav import Detector, use_backend
 from fastuav.errors import KernelError
-from fastuav.runtime import doctor
+from fastuav.inference import network
+from fastuav.runtime import doctor, kernel_checks
 from fastuav.runtime.kernel_checks import check_ops
 
 
@@ -35,6 +38,43 @@ def test_a_pass_is_remembered_until_triton_changes(device, monkeypatch):
         monkeypatch.setattr(doctor, "_triton_version", lambda version=version: version)
         doctor.check_kernels_once(device, torch.float32)
         assert len(examined) == count
+
+
+def test_a_pass_that_cannot_be_written_down_lasts_for_the_process(device, tmp_path, monkeypatch):
+    examined = []
+    monkeypatch.setattr(doctor, "check_ops", lambda *given: examined.append(given[2]) or [])
+    (tmp_path / "cache").touch()
+    for training in False, False, True, True:
+        doctor.check_kernels_once(device, torch.float32, training)
+    assert examined == [False, True]
+
+
+def test_the_check_of_prediction_finds_a_wrong_kernel_in_any_mode_and_runs_none_of_training(device, monkeypatch):
+    import triton
+
+    from fastuav.kernels import nms
+
+    launched, configure = set(), triton.KernelInterface.__getitem__
+    monkeypatch.setattr(
+        triton.KernelInterface,
+        "__getitem__",
+        lambda self, grid: launched.add(self.fn.__name__) or configure(self, grid),
+    )
+    for slow in "DySample x4", "DySample x8":
+        monkeypatch.delitem(kernel_checks._PREDICTION_OPS, slow)
+    right = nms.offer_and_suppress
+    monkeypatch.setattr(nms, "offer_and_suppress", lambda *given: right(*given[:4], 0.1, *given[5:]))
+    only_this = r"Triton \S+, decoding and suppression in torch.float16 is off by [^,]*; set FASTUAV_BACKEND"
+    with torch.inference_mode(), torch.autocast(device.type), pytest.raises(KernelError, match=only_this):
+        doctor.check_kernels_once(device, torch.float16, training=False)
+    assert not [name for name in launched if "backward" in name or "loss" in name or "mosaic" in name]
+
+
+def test_the_first_prediction_on_a_card_is_checked(monkeypatch):
+    monkeypatch.setattr(network, "check_kernels_once", mock.Mock(side_effect=KernelError("wrong")))
+    with pytest.raises(KernelError):
+        network.Network(None, torch.device("cuda", 1), "auto")
+    network.check_kernels_once.assert_called_once_with(torch.device("cuda", 1), torch.float16, training=False)
 
 
 def test_a_wrong_kernel_stops_the_first_training_and_names_the_cure(scenes, tmp_path, monkeypatch):

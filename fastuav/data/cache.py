@@ -21,6 +21,7 @@ from fastuav.errors import InputError
 DISK_RESERVE = 2 * 2**30
 """The bytes that the cache leaves free on its disk, for checkpoints."""
 
+_MOST_DECODING_BYTES = 2**30  # of the images that all threads decode at once; one is always allowed
 _FILES = 8  # each is read by one thread at a time
 
 
@@ -75,6 +76,7 @@ class ImageCache:
         self._disk = _Disk(scratch) if self._in_memory < len(samples) else None
         self._kept = [False] * len(samples)
         self._locks = [threading.Lock() for _ in samples]
+        self._decoding = threading.Semaphore(max(_MOST_DECODING_BYTES // int(3 * sizes.prod(axis=1).max()), 1))
         if self._disk is None:
             self.place = "in host memory"
         else:
@@ -87,11 +89,12 @@ class ImageCache:
         memory = self._memory[self._starts[index] : self._starts[index + 1]]
         with self._locks[index]:
             if not self._kept[index]:
-                image = decode(self._samples[index], max(width, height))
-                if disk is None:
-                    memory[:] = image.ravel()
-                self._kept[index] = disk is None or disk.write(index, image.tobytes())
-                return image[top:bottom, left:right]
+                with self._decoding:
+                    image = decode(self._samples[index], max(width, height))
+                    if disk is None:
+                        memory[:] = image.ravel()
+                    self._kept[index] = disk is None or disk.write(index, image.ravel().data)
+                    return image[top:bottom, left:right].copy()  # a view would hold on to the whole
         pitch = 3 * width
         if disk is None:
             rows = memory[top * pitch : bottom * pitch]
@@ -124,7 +127,7 @@ class _Disk:
         except OSError as error:
             self._give_up(error.strerror)
 
-    def write(self, key: int, data: bytes) -> bool:
+    def write(self, key: int, data: memoryview) -> bool:
         """Keep `data`, and say whether there was room for it."""
         if self._full:
             return False

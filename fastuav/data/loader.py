@@ -29,6 +29,8 @@ from fastuav.ops.mosaic import mosaic, normalise
 from fastuav.ops.targets import PADDING, Targets
 
 MOST_THREADS = 16
+MOST_WHOLE_BYTES = 2**29
+"""Of the whole images that one batch may bring to the device. A few such lots are pinned, and wait there, at once."""
 
 
 class Batch(NamedTuple):
@@ -59,8 +61,9 @@ class TrainLoader:
     `imgsz` are shown in crops.
 
     The back end in force when the loader is made decides whether the kernel or OpenCV renders. The kernel's images stay
-    on the device if they fit in `device_budget` bytes, by default a quarter of its free memory. Otherwise they stay in
-    host memory, and what does not fit there in temporary files under `scratch`.
+    on the device if they fit in `device_budget` bytes, by default a quarter of its free memory, and are small enough
+    to be sent whole. Otherwise they stay in host memory, and what does not fit there in temporary files under
+    `scratch`.
     """
 
     def __init__(
@@ -92,12 +95,12 @@ class TrainLoader:
         self._views = np.arange(len(samples)).repeat(views)
         self._labels = Labels(samples, self._sizes)
         # A mosaic shows the objects of about two images. Leave room for three, and for the most crowded image too.
-        counts = self._labels.counts
+        counts, most_tiles = self._labels.counts, batch * (4 if augmentation.mosaic else 1)
         self._capacity = _power_of_two(
             batch * counts.sum() / views.sum() * (1 + 2 * augmentation.mosaic) + (counts / views).max() + 32
         )
         if world_size > 1:  # NCCL needs all ranks to capture their graphs together, so no table may grow alone
-            self._capacity = _power_of_two(batch * (4 if augmentation.mosaic else 1) * counts.max())
+            self._capacity = _power_of_two(most_tiles * self._labels.most_in_a_crop(2 * imgsz))
 
         processes = int(os.environ.get("LOCAL_WORLD_SIZE", world_size))  # on this machine, as torchrun counts them
         memory_budget = host_budget(processes)
@@ -107,11 +110,12 @@ class TrainLoader:
         use_kernel = kernels_run_on(device)
         self._cache: ImageCache | None = None
         self._feed: Feed
-        if use_kernel and image_bytes.sum() <= device_budget:
+        whole_bytes = np.sort(image_bytes)[-most_tiles:].sum()
+        if use_kernel and image_bytes.sum() <= device_budget and whole_bytes <= MOST_WHOLE_BYTES:
             self._feed = ResidentFeed(samples, self._sizes, device)
         else:
             self._cache = ImageCache(samples, self._sizes, memory_budget, scratch)
-            batch_bytes = batch * min((4 if augmentation.mosaic else 1) * int(image_bytes.max()), 3 * (2 * imgsz) ** 2)
+            batch_bytes = min(most_tiles * int(image_bytes.max()), batch * 3 * (2 * imgsz) ** 2)
             self._feed = StreamedFeed(self._cache, batch_bytes, device) if use_kernel else PaintedFeed(self._cache)
         self.cache_place = self._feed.place
         """Where decoded images are kept, such as "on the GPU"."""

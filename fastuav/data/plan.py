@@ -26,6 +26,7 @@ AIMED_CROPS = 2 / 3
 
 # Which tiles lie left of, and above, the point where the four meet.
 _BEFORE_JUNCTION = np.array([[1, 1], [0, 1], [1, 0], [0, 0]])
+_IMAGE_SPACING = 2**32  # pixels, on a line that holds all images side by side
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -144,6 +145,25 @@ class Labels:
         corners = (boxes.reshape(-1, 2, 2) * factors[:, None]).clip(0, sizes.repeat(self.counts, axis=0)[:, None])
         # (corner, axis, row): NumPy is several times faster with the long axis last.
         self._corners = np.ascontiguousarray(corners.transpose(1, 2, 0))
+        # A crop of a mosaic shows few of its rows. To find them, all lie on one line, in order of their left sides.
+        places = np.arange(len(samples)).repeat(self.counts) * _IMAGE_SPACING
+        lefts, rights = places + self._corners[:, 0].astype(np.int64)
+        self._by_left = lefts.argsort()
+        self._lefts, self._reached = lefts[self._by_left], np.maximum.accumulate(rights[self._by_left])
+
+    def most_in_a_crop(self, width: int) -> int:
+        """No crop of up to `width` pixels shows more rows."""
+        firsts = self._reached.searchsorted(self._lefts - width)
+        return int((np.arange(len(firsts)) + 1 - firsts).max(initial=0))
+
+    def _rows_near(self, sample_ids: NDArray[np.int64], crops_xyxy: NDArray[np.int64]) -> tuple[NDArray, NDArray]:
+        """The rows that each of these crops may show, crop by crop and rising, and how many each has."""
+        lefts, rights = sample_ids * _IMAGE_SPACING + crops_xyxy[:, ::2].T
+        firsts = self._reached.searchsorted(lefts)
+        counts = (self._lefts.searchsorted(rights, "right") - firsts).clip(min=0)
+        rows = self._by_left[np.arange(counts.sum()) + (firsts - counts.cumsum() + counts).repeat(counts)]
+        apart = (np.arange(len(counts)) * len(self._lefts)).repeat(counts)
+        return np.sort(rows + apart) - apart, counts
 
     def points_of_interest(self, sample_ids: NDArray[np.int64], rng: np.random.Generator) -> NDArray[np.float64]:
         """A point (..., 2) in each of these images for a crop to show: an object's centre, or any other."""
@@ -156,9 +176,7 @@ class Labels:
     def transform(self, plan: Plan) -> tuple[NDArray[np.float64], NDArray[np.int64], NDArray[np.int64]]:
         """The boxes (M, 4) that the plan's outputs show, in their pixels, with class ids (M,) and image ids (M,)."""
         image_ids, tile_ids = plan.shown.nonzero()
-        sample_ids = plan.sample_ids[image_ids, tile_ids]
-        counts = self.counts[sample_ids]
-        rows = np.arange(counts.sum()) + (self._starts[sample_ids] - counts.cumsum() + counts).repeat(counts)
+        rows, counts = self._rows_near(plan.sample_ids[image_ids, tile_ids], plan.crops_xyxy[image_ids, tile_ids])
 
         def for_each_row(of_tiles: NDArray) -> NDArray:
             return of_tiles.T.repeat(counts, axis=-1)

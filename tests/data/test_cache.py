@@ -57,6 +57,14 @@ def test_each_image_is_decoded_once_on_first_use(samples, decodes, tmp_path, bud
     assert not list(tmp_path.glob("scratch/*"))
 
 
+def test_huge_images_are_decoded_one_at_a_time_and_a_crop_does_not_hold_its_image(samples, tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "_MOST_DECODING_BYTES", IMAGES[0].nbytes - 1)
+    images, room = ImageCache(samples, SIZES, IMAGES.nbytes, tmp_path), []
+    monkeypatch.setattr(cache, "decode", lambda *given: room.append(images._decoding.acquire(False)) or decode(*given))
+    assert images.crop(0, 1, 1, 9, 9).base is None
+    assert room == [False]
+
+
 def test_a_set_far_larger_than_the_budget_stays_out_of_memory(samples, decodes, tmp_path):
     tracemalloc.start()
     try:

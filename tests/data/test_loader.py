@@ -226,6 +226,21 @@ def test_the_label_table_never_grows_on_one_rank_of_several(make, samples):
     assert len({len(batch.image_ids) for own in ranks for epoch in range(40) for batch in own.epoch(epoch, False)}) == 1
 
 
+def test_the_label_table_of_several_ranks_has_room_for_crops_and_not_for_whole_mosaics(make, tmp_path):
+    boxes = [[x, 0, x + 4, 16] for x in range(1000)]
+    strip = save(tmp_path / "strip.png", np.zeros((16, 1004, 3), np.uint8), boxes, [0] * 1000)
+    assert {len(batch.image_ids) for batch in make([strip], long_side=None, world_size=2).epoch(0, True)} == {512}
+
+
+def test_images_too_large_to_send_whole_are_sent_in_crops(make, device, tmp_path, monkeypatch):
+    large = [save(tmp_path / "large.png", np.zeros((100, 100, 3), np.uint8))] * 9
+    for limit, feed in (8 * 30_000, loader.ResidentFeed), (8 * 30_000 - 1, loader.StreamedFeed):
+        monkeypatch.setattr(loader, "MOST_WHOLE_BYTES", limit)
+        batches = make(large, "triton", device=device, long_side=None)
+        assert type(batches._feed) is feed
+    assert len(batches._feed.pool) == 2 * 3 * 32**2
+
+
 def test_images_without_labels_give_only_padding(make, tmp_path):
     (batch,) = make([save(tmp_path / "empty.png", np.zeros((8, 8, 3), np.uint8))]).epoch(0, True)
     assert batch.targets.image_ids.unique().tolist() == [PADDING]

@@ -193,3 +193,22 @@ def test_objects_are_as_many_and_as_large_as_in_ultralytics(tmp_path):
         (boxes[:, 2:] - boxes[:, :2], np.concatenate(theirs)),
     ]:
         assert np.quantile(ours, [0.25, 0.5, 0.75]) == pytest.approx(np.quantile(expected, [0.25, 0.5, 0.75]), rel=0.06)
+
+
+def test_looking_only_near_each_crop_loses_no_label_and_keeps_their_order(monkeypatch):
+    rng = np.random.default_rng(0)
+    corners, sides = rng.uniform(-20, 2000, (2, 900, 2)) * (1, 0.05), rng.uniform(0.5, 40, (2, 900, 2))
+    boxes = np.concatenate([corners, corners + sides], 2)
+    boxes[0] = boxes[0].round()
+    samples = [sample(boxes[0], width=2000), sample([]), sample(boxes[1], [[1500, 0, 1900, 50]], width=2000)]
+    labels = Labels(samples, np.array([(each.width, each.height) for each in samples]))
+    plan = sample_plan(Augmentation(), rng.integers(3, size=200), np.arange(3), labels, 32, rng)
+    found, counts = labels.transform(plan), labels._rows_near(plan.sample_ids[plan.shown], plan.crops_xyxy[plan.shown])
+    assert counts[1].max() <= labels.most_in_a_crop(64) < 300
+
+    def every_row(ids, _):
+        return np.concatenate([labels._starts[i] + np.arange(labels.counts[i]) for i in ids]), labels.counts[ids]
+
+    monkeypatch.setattr(labels, "_rows_near", every_row)
+    for actual, expected in zip(found, labels.transform(plan), strict=True):
+        assert len(actual) > 200 and np.array_equal(actual, expected)

@@ -26,6 +26,7 @@ BOX_TOLERANCE = 0.05
 LOGIT_TOLERANCE = 0.01
 """Scores are compared by their logits: most are close to zero, where any two would seem to agree."""
 _SMALLEST_SCORE = 1e-6  # ONNX Runtime's sigmoid is an approximation, good to a fraction of this
+_ROUNDING_SPREAD = 100  # two right ways to sum one such network were seen to differ 22-fold in their worst error
 _TRACED_SHAPE = 2, 64, 96
 _LARGEST_CHECK = 640
 
@@ -55,7 +56,7 @@ def export(weights: Weights, out: str | Path) -> Path:
             raise InputError(f"{path} was not written: the network's output is not finite; export other weights")
         try:
             content, run = write(fold_batch_norms(model), _metadata(weights))
-            errors = [_compare(run(images), output) for images, output in zip(batches, expected, strict=True)]
+            errors = [_compare(run(each), output, model, each) for each, output in zip(batches, expected, strict=True)]
         except Exception as error:  # the exporters' and the runtime's errors have no common base
             cause = str(error).strip().partition("\n")[0]
             raise InputError(
@@ -68,8 +69,9 @@ def export(weights: Weights, out: str | Path) -> Path:
     notice(
         f"Wrote {path} ({len(content) / 1e6:.1f} MB). Run at two batch and image sizes, "
         f"its boxes are within {max(errors):.1g} px of the model's."
-        + f" These weights expect {weights.imgsz} px tiles of the image at its own resolution."
-        * weights.tile
+        + " That much is float32's rounding, which these weights amplify, as barely trained ones do."
+        * (max(errors) > BOX_TOLERANCE)
+        + f" These weights expect {weights.imgsz} px tiles of the image at its own resolution." * weights.tile
     )
     if caught:
         notice(
@@ -152,16 +154,35 @@ def _textures(batch: int, height: int, width: int) -> Tensor:
     return images.clamp_(0, 1)
 
 
-def _compare(output: Tensor, expected: Tensor) -> float:
+def _compare(output: Tensor, expected: Tensor, model: YOLO, images: Tensor) -> float:
     """The largest difference of the boxes in pixels. Raises if boxes or scores are too far apart."""
     if output.shape != expected.shape:
         raise ValueError(f"the export's output is {tuple(output.shape)}, and the model's {tuple(expected.shape)}")
-    difference, scores = (output - expected).abs(), expected[:, 4:]
-    box_error, score_errors = float(difference[:, :4].max()), difference[:, 4:]
-    allowed = LOGIT_TOLERANCE * scores * (1 - scores) + _SMALLEST_SCORE
-    if not (box_error <= BOX_TOLERANCE and (score_errors <= allowed).all()):
+    difference = (output - expected).abs()
+    box_error, score_error = float(difference[:, :4].max()), float(difference[:, 4:].max())
+    if not (_errors(output, expected).max() <= 1 or _is_rounding(output, expected, model, images)):
         raise ValueError(
-            f"the export differs from the model by up to {box_error:.2g} px in boxes "
-            f"and {float(score_errors.max()):.2g} in scores"
+            f"the export differs from the model by up to {box_error:.2g} px in boxes and {score_error:.2g} in scores"
         )
     return box_error
+
+
+def _is_rounding(output: Tensor, expected: Tensor, model: YOLO, images: Tensor) -> bool:
+    """Whether the export is about as near to the model in float64 as the model in float32 is.
+
+    A barely trained network amplifies rounding into whole pixels at a few anchors. A wrong export is wrong at many,
+    so errors are compared rank by rank.
+    """
+    try:
+        exact = copy.deepcopy(model).double()(images.double())
+    except RuntimeError:  # a block of the user's that takes float32 only
+        return False
+    return bool((_errors(output, exact) <= 1 + _ROUNDING_SPREAD * _errors(expected, exact)).all())
+
+
+def _errors(output: Tensor, expected: Tensor) -> Tensor:
+    """Each value's error as a multiple of its tolerance: those of the boxes in rising order, then of the scores."""
+    difference, scores = (output - expected).abs(), expected[:, 4:]
+    of_boxes = difference[:, :4] / BOX_TOLERANCE
+    of_scores = difference[:, 4:] / (LOGIT_TOLERANCE * scores * (1 - scores) + _SMALLEST_SCORE)
+    return torch.cat([of_boxes.flatten().sort().values, of_scores.flatten().sort().values])

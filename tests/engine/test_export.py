@@ -11,7 +11,7 @@ from torch import nn
 
 import fastuav
 from fastuav import Detector, InputError
-from fastuav.engine.export import export
+from fastuav.engine.export import _compare, export
 from fastuav.weights.weights import Weights
 from tests.support.compare import assert_close
 from tests.support.twin import unsettle_norms
@@ -122,3 +122,20 @@ def test_nothing_is_overwritten_and_other_suffixes_are_refused(tmp_path):
         with pytest.raises(InputError, match=message):
             export(small(), tmp_path / name)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
+def test_rounding_that_the_model_amplifies_passes_and_a_wrong_export_does_not():
+    def model(x):  # in float32 its first anchor's box is 0.2 px off
+        base = torch.full((1, 5, 100), 0.5, dtype=x.dtype)
+        base[0, 0, 0] += ((x + 2**23 + 0.2) - 2**23).item()
+        return base
+
+    def compare(anchors, row, change):
+        output = model(torch.zeros(1))
+        output[0, row, :anchors] += change
+        return _compare(output, model(torch.zeros(1)), Block(model), torch.zeros(1))
+
+    assert compare(1, 0, 0.6) == pytest.approx(0.6)
+    for wrong in (3, 0, 0.06), (1, 0, 99), (1, 4, 0.003), (1, 0, torch.nan):
+        with pytest.raises(ValueError, match="differs from the model"):
+            compare(*wrong)

@@ -148,13 +148,12 @@ def _size_advice(samples: Sequence[Sample], imgsz: int) -> list[str]:
     if shares[imgsz] <= _TOO_MANY:
         return []
     finding = f"At {imgsz} px, {shares[imgsz]:.0%} of the objects are under {_TOO_SMALL} px, where most are missed."
-    for size in _LARGER_SIZES:
-        if shares[size] <= _TOO_MANY:
-            return [f"{finding} With --imgsz {size}, {shares[size]:.0%} are."]
-    native = np.median([max(sample.width, sample.height) for sample in samples])
-    if native > imgsz:
-        return [f"{finding} The images are about {native:.0f} px: cut them into tiles, so that they are not shrunk."]
-    return [f"{finding} They are that small in the images themselves; a model with P2, such as ada-yolo, does best."]
+    cures = [f"With --imgsz {size}, {shares[size]:.0%} are." for size in _LARGER_SIZES if shares[size] <= _TOO_MANY][:1]
+    unshrunk = (np.sqrt(_areas(samples)) < _TOO_SMALL).mean()
+    if unshrunk < shares[imgsz]:
+        cures.insert(0, f"With --tile, which trains at the images' own resolution, {unshrunk:.0%} are.")
+    none = "They are that small in the images themselves; a model with P2, such as ada-yolo, does best."
+    return [" ".join([finding, *(cures or [none])])]
 
 
 def _split_advice(splits: dict[str, dict[str, Any]]) -> list[str]:

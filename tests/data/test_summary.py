@@ -53,3 +53,9 @@ def test_the_sheet_draws_boxes_where_they_are(tmp_path):
     sheet = label_sheet(load_dataset(write_visdrone(tmp_path, {"a": [(3, 32, 16, 64, 32)]})))
     title = 18
     assert tuple(sheet[title + 200, 199]) == tuple(sheet[title + 300, 400]) == class_colour(3)
+
+
+@pytest.mark.parametrize(("imgsz", "advised"), [(64, True), (256, False)])
+def test_tiles_are_advised_where_resizing_makes_objects_tiny(tmp_path, imgsz, advised):
+    advice = summarize(load_dataset(write_yolo(tmp_path, {"a": [(0, 8, 8, 10, 10)]})), imgsz)["advice"]
+    assert ("With --tile, which trains at the images' own resolution, 0% are" in advice[0]) == advised

@@ -5,6 +5,7 @@ import dataclasses
 import inspect
 import json
 import os
+import re
 import signal
 import sys
 from collections.abc import Callable
@@ -163,6 +164,10 @@ def predict(
     **options: Any,
 ) -> None:
     """Find objects in images and videos, and draw or list them."""
+    for source in sources:  # as Ultralytics takes its options; it would be named as missing only after the whole run
+        name, equals, value = source.partition("=")
+        if equals and name in options and re.fullmatch(r"[\w.,:]*", value) and not Path(source).exists():
+            raise InputError(f"{source} is no file; an option is written as --{name.replace('_', '-')} {value}")
     from fastuav.engine.detector import Detector
 
     options["format"] = options["format"] or "image"

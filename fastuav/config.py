@@ -1,5 +1,6 @@
 """Every setting of training, validation and prediction, and the papers' recipes. This imports no PyTorch."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, fields, replace
 from typing import Any, Literal, Self
 
@@ -182,10 +183,29 @@ class PredictConfig(DetectConfig):
     conf: float = setting(0.25, "Scores up to this are dropped.", 0, 1)
     max_det: int | None = setting(None, "Keep only this many boxes an image. Default: all.", 1)
     every_class: bool = setting(False, "Give a box once for each class above --conf, as val does, not the best alone.")
+    classes: str | None = setting(None, "Keep only these classes, by name or number: car,bus or 3,8. Default: all.")
+    vid_stride: int = setting(1, "Take only every Nth frame of a video.", 1, 1_000_000)
     format: Literal["image", "visdrone", "coco", "yolo", "csv"] | None = setting(
         None, "What to write. Default: image, which for a video is an MP4 and a CSV table."
     )
     data: str | None = setting(None, "Write the image and category ids that this data set's labels have.")
+
+    def __post_init__(self) -> None:
+        given: object = self.classes
+        if isinstance(given, Iterable) and not isinstance(given, str):  # a list, from Python
+            object.__setattr__(self, "classes", ",".join(map(str, given)))
+        super().__post_init__()
+
+    def class_ids(self, names: tuple[str, ...]) -> list[int]:
+        """What `classes` asks for among a detector's class names; empty where it asks for nothing special."""
+        if self.classes is None:
+            return []
+        ids = {name: place for place, name in enumerate(names)} | {str(place): place for place in range(len(names))}
+        wanted = [word.strip() for word in self.classes.split(",")]
+        if unknown := [word for word in wanted if word not in ids]:
+            known = ", ".join(f"{name} ({place})" for place, name in enumerate(names))
+            raise InputError(f"the weights have no class {unknown[0]!r}; choose --classes among {known}")
+        return [ids[word] for word in wanted]
 
 
 @dataclass(frozen=True, kw_only=True)

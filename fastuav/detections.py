@@ -60,8 +60,14 @@ class Detections:
     def __len__(self) -> int:
         return len(self.scores)
 
-    def __getitem__(self, which: ArrayLike | slice) -> Self:
-        """Some of the boxes, by a mask, indices or a slice: `found[found.scores > 0.5]`."""
+    def __getitem__(self, which: ArrayLike | slice | str) -> Self:
+        """Some of the boxes, by a mask, indices, a slice or a class: `found[found.scores > 0.5]`, `found["car"]`."""
+        if isinstance(which, bool):  # what `found.names == "car"` gives, and NumPy would pick nothing with it
+            raise InputError(f'a mask has one value for each box; got {which}. For one class, write found["car"]')
+        if isinstance(which, str):
+            if which not in self.classes:
+                raise InputError(f"there is no class {which!r}; the classes are {', '.join(self.classes)}")
+            which = [name == which for name in self.names]
         rows = np.arange(len(self))[which].reshape(-1)  # type: ignore[index]
         return replace(self, xyxy=self.xyxy[rows], scores=self.scores[rows], class_ids=self.class_ids[rows])
 
@@ -101,6 +107,8 @@ class Detections:
         pixels = self._pixels() if image is None else image
         if not isinstance(pixels, np.ndarray) or pixels.shape[2:] != (3,) or pixels.dtype != np.uint8:
             raise InputError("the image to draw on must be an (H, W, 3) uint8 NumPy array, in BGR order")
+        if self.size and self.size != (size := pixels.shape[1::-1]):
+            raise InputError(f"the boxes belong to an image of {self.size} pixels, not {size}; give that one to `draw`")
         classes = self.classes or [str(i) for i in range(self.class_ids.max(initial=0) + 1)]
         return draw_boxes(pixels, self.xyxy, self.class_ids, classes, self.scores, steady=self.frame is not None)
 
@@ -126,7 +134,7 @@ class Detections:
             pixels, scale = shrink(self._pixels(), _NOTEBOOK_SIDE)
         except InputError:
             return None  # the notebook shows the text instead
-        return encode(replace(self, xyxy=self.xyxy * scale).draw(pixels), Path("picture.png"))
+        return encode(replace(self, xyxy=self.xyxy * scale, size=None).draw(pixels), Path("picture.png"))
 
     def to_records(self) -> list[dict[str, Any]]:
         """A dict of plain values for each box, with the keys that `to_csv` has for columns."""

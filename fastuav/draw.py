@@ -25,6 +25,9 @@ _PALETTE: tuple[Colour, ...] = (
 _GREY: Colour = (170, 170, 170)
 _MAX_CAPTIONED_BOXES = 40
 _MAX_LEGEND_ROWS = 12
+# In pixels. Text grows with the image, but a mosaic is looked at from close by, where it would bury the ground.
+_TEXT_SIZES = 11, 48
+_SMALL_OBJECTS_TEXT_SIZE = 20
 
 
 def class_colour(class_id: int) -> Colour:
@@ -53,7 +56,7 @@ def draw_boxes(
     boxes = _whole_pixels(xyxy, width, height)
     regions = _whole_pixels([] if ignored_xyxy is None else ignored_xyxy, width, height)
     ids: list[int] = np.asarray(class_ids, np.int64).tolist()
-    text_size = max(11, round(max(width, height) / 100))
+    text_size = int(np.clip(round(min(max(width, height) / 100, min(width, height) / 25)), *_TEXT_SIZES))
 
     for left, top, right, bottom in regions:
         canvas[top:bottom, left:right] = image_bgr[top:bottom, left:right] // 2 + 40
@@ -70,7 +73,8 @@ def draw_boxes(
     if len(boxes) <= _MAX_CAPTIONED_BOXES:
         suffixes = [""] * len(ids) if scores is None else [f" {score:.2f}" for score in np.asarray(scores)]
         for box, class_id, suffix in zip(boxes, ids, suffixes, strict=True):
-            label = render_text(classes[class_id] + suffix, text_size, (0, 0, 0), class_colour(class_id))
+            size = min(text_size, max(_SMALL_OBJECTS_TEXT_SIZE, int(max(box[2:] - box[:2])) // 3))
+            label = render_text(classes[class_id] + suffix, size, (0, 0, 0), class_colour(class_id))
             taken = np.vstack([taken, *_caption(canvas, taken, box, label)])
     return canvas
 
@@ -90,7 +94,10 @@ def encode(drawing: NDArray[np.uint8], path: Path) -> bytes:
     full_colour = [cv2.IMWRITE_JPEG_QUALITY, 92, cv2.IMWRITE_JPEG_SAMPLING_FACTOR, cv2.IMWRITE_JPEG_SAMPLING_FACTOR_444]
     encoded, data = cv2.imencode(suffix, drawing, [] if suffix == ".png" else full_colour)
     if not encoded:
-        raise InputError(f"{path}: this format cannot hold {drawing.shape[1]:,} x {drawing.shape[0]:,} pixels")
+        raise InputError(
+            f"{path}: this format cannot hold {drawing.shape[1]:,} x {drawing.shape[0]:,} pixels;"
+            " choose --format csv, or from Python save it as .png"
+        )
     return data.tobytes()
 
 

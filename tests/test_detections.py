@@ -31,7 +31,7 @@ def found():
 
 
 def test_boxes_are_picked_by_mask_indices_or_slice(found):
-    for which in found.scores < 0.5, [False, True], [1], slice(1, None), -1:
+    for which in found.scores < 0.5, [False, True], [1], slice(1, None), -1, "van":
         picked = found[which]
         assert (picked.xyxy.tolist(), picked.names, picked.size) == ([[150, 70, 154, 72]], ["van"], (200, 100))
     assert [each.names for each in found] == [["bus"], ["van"]]
@@ -95,9 +95,11 @@ def test_a_result_without_its_image_says_so(found):
             attempt()
 
 
-def test_only_a_bgr_array_is_drawn_on(found):
+def test_only_a_bgr_array_of_its_size_is_drawn_on(found):
     with pytest.raises(InputError, match="BGR"):
         found.draw(found.image()[..., 0])
+    with pytest.raises(InputError, match=r"\(200, 100\) pixels, not \(100, 50\)"):
+        found.draw(found.image()[::2, ::2])
 
 
 def test_supervision_takes_a_copy(found):
@@ -113,3 +115,10 @@ def test_importing_results_is_light():
     code = "import sys, fastuav.detections; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"av", "cv2", "PIL", "supervision", "torch"} & set(loaded)
+
+
+def test_a_mistake_in_picking_a_class_is_not_an_empty_result(found):
+    for which, cause in (found.names == "van", "one value for each box"), ("vans", "no class 'vans'"):
+        with pytest.raises(InputError, match=cause):
+            found[which]
+    assert len(found[:0]["van"]) == 0

@@ -49,3 +49,12 @@ def test_a_legend_avoids_boxes_except_in_a_video():
     for steady in False, True:
         drawn = draw_boxes(blank(), [[0, 0, 100, 100]] * 50, [0] * 50, ["car"], steady=steady)
         assert ((drawn[5:12, 5:40] != 90).any(), (drawn[:12, -40:] != 90).any()) == (steady, not steady)
+
+
+@pytest.mark.parametrize("height", [120, 1500])
+def test_text_does_not_bury_a_mosaic(height):
+    rows, columns = (draw_boxes(blank(height, 8000), [[4000, 80, 4020, 100]], [0], ["car"], [0.5]) != 90)[
+        ..., 0
+    ].nonzero()
+    legend = columns < 1000
+    assert 10 < np.ptp(rows[legend]) < min(height / 5, 70) and 40 < np.ptp(columns[~legend]) < 100

@@ -109,6 +109,8 @@ class Detector:
         """
         return collect(self._results(source, out, options, progress=True))
 
+    __call__ = predict
+
     def stream(self, source: Source, *, out: str | Path | None = None, **options: Any) -> Results:
         """`predict`, one result at a time."""
         return self._results(source, out, options, progress=False)
@@ -141,4 +143,5 @@ class Detector:
             return describe_model(create_model(self.name) if classes is None else create_model(self.name, classes))
         if classes not in (None, len(self.classes)):
             raise InputError(f"{self._file} has {len(self.classes)} classes; --classes goes with a model's name")
-        return describe_model(self._weights.model) | {"classes": list(self.classes), "imgsz": self._weights.imgsz}
+        trained = {"classes": list(self.classes), "imgsz": self._weights.imgsz, "tile": self._weights.tile}
+        return describe_model(self._weights.model) | trained

@@ -5,7 +5,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any, TypeVar
 
+import numpy as np
+
 from fastuav.config import PredictConfig
+from fastuav.console import notice
 from fastuav.detections import Detections
 from fastuav.inference.network import Rules
 from fastuav.inference.predictor import Predictor
@@ -14,13 +17,17 @@ from fastuav.runtime.devices import pick_device
 from fastuav.weights.weights import Weights
 
 _Tag = TypeVar("_Tag")
+_MUCH_SHRUNK = 4  # times; an object of 30 px is then under 8
 
 
 class Finder:
     def __init__(self, weights: Weights, predictor: Predictor, config: PredictConfig) -> None:
         self.config, self.batch = config.for_weights(weights.imgsz, weights.tile), predictor.batch
         self._predictor, self._category_ids = predictor, weights.category_ids
-        self._rules = Rules(config.conf, config.iou, config.every_class, config.max_det)
+        self._tile_is_chosen = config.tile is not None
+        self._wanted = config.class_ids(weights.classes)
+        cap = None if self._wanted else config.max_det  # boxes of other classes must not use it up
+        self._rules = Rules(config.conf, config.iou, config.every_class, cap)
 
     def load(self, image: Image) -> Frame:
         """For the threads that read ahead. They resize for a CPU, while the network runs; a card does it in no time."""
@@ -48,5 +55,12 @@ class Finder:
             tag, size = waiting.popleft()
             yield tag, self._finished(found, size)
 
+    def advise_on_size(self, long_side: int) -> None:
+        shrunk_to = self.config.long_side
+        if shrunk_to and long_side > _MUCH_SHRUNK * shrunk_to and not self._tile_is_chosen:
+            notice(f"Images of {long_side:,} px were shrunk to {shrunk_to:,}. For small objects, try --tile.")
+
     def _finished(self, found: Detections, size: tuple[int, int], **facts: Any) -> Detections:
+        if self._wanted:
+            found = found[np.isin(found.class_ids, self._wanted)][: self.config.max_det]
         return replace(found, size=size, category_ids=self._category_ids, **facts)

@@ -1,6 +1,7 @@
 """Finding objects in a user's images and videos."""
 
 import itertools
+import math
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -20,6 +21,7 @@ from fastuav.media.addresses import Video
 from fastuav.media.ahead import ahead
 from fastuav.media.frames import Frame, Image, decoded_bytes
 from fastuav.media.outputs import Entry, Writer
+from fastuav.media.reader import Reader
 from fastuav.media.recent import Held, Recent
 from fastuav.media.sources import Source, expand, is_listed
 from fastuav.weights.weights import Weights
@@ -98,11 +100,12 @@ class _Job:
         self._bars = PredictionBars(stills, shown=progress)
 
     def run(self) -> Results:
-        images = objects = 0
+        images = objects = longest = 0
         try:
             with self._bars, closing(self._recent), closing(self._results()) as results:
                 for found in results:
                     images, objects = images + 1, objects + len(found)
+                    longest = max(longest, *found.size or ())
                     self._bars.advance(in_video=found.frame is not None)
                     yield found
         except BaseException:  # the caller stopped early, or something else went wrong
@@ -114,6 +117,7 @@ class _Job:
                 self._writer.close()
                 if images:
                     notice(f"Found {objects:,} objects in {images:,} images; results are in {self._writer.folder}")
+                    self._finder.advise_on_size(longest)
         if self._faults:
             raise UnreadableImagesError("\n".join(self._faults))
 
@@ -160,22 +164,40 @@ class _Job:
         image = _image(entry)
         load = partial(read_image, image.absolute()) if isinstance(image, Path) else Held(image)
         found = replace(found, load_image=load)
-        if self._writer:
-            self._writer.add(entry, found)
+        self._write(entry, found)
         return entry, found
 
-    def _video(self, entry: Entry) -> Results:
-        from fastuav.media.video import open_video, read_again, read_frames  # late: it imports FFmpeg
+    def _write(self, entry: Entry, found: Detections) -> None:
+        try:
+            if self._writer:
+                self._writer.add(entry, found)
+        except InputError as error:  # such as a picture that is too wide for a JPEG
+            self._fail(error)
 
-        video, finder, write = entry.item, self._finder, None
+    def _video(self, entry: Entry) -> Results:
+        from fastuav.media.video import open_video  # late: it imports FFmpeg
+
+        video = entry.item
         assert isinstance(video, Video)
         try:
-            reader = open_video(video)
+            opened = open_video(video)
         except InputError as error:
-            return self._fail(error)
-        self._bars.begin_video(video.name, reader.length)
+            self._fail(error)
+            return
+        if isinstance(opened, Reader):
+            yield from self._frames(entry, video, opened)
+        else:
+            found = self._finder.one(self._finder.load(opened), source=video.name, load_image=self._recent.add(opened))
+            self._write(entry._replace(item=opened), found)
+            yield found
+
+    def _frames(self, entry: Entry, video: Video, reader: Reader) -> Results:
+        from fastuav.media.video import read_again, read_frames
+
+        finder, stride, write = self._finder, self._finder.config.vid_stride, None
+        self._bars.begin_video(video.name, reader.length and math.ceil(reader.length / stride))
         on_disk = video._replace(address=video.path.absolute()) if video.path else None
-        frames = read_frames(reader, finder.load_now if reader.live else finder.load, finder.batch, self._fail)
+        frames = read_frames(reader, stride, finder.load_now if reader.live else finder.load, finder.batch, self._fail)
         # A live frame does not wait for a batch to fill.
         results = ((shot, finder.one(frame)) for shot, frame in frames) if reader.live else finder.each(frames)
         with closing(frames), ExitStack() as files:
@@ -191,7 +213,7 @@ class _Job:
                     load_image=self._recent.add(shot.pixels, again),
                 )
                 if self._writer:
-                    write = write or files.enter_context(self._writer.video(entry, reader, shot))
+                    write = write or files.enter_context(self._writer.video(entry, reader, shot, stride))
                     write(shot, found)
                 yield found
 

@@ -8,8 +8,8 @@ from fastuav.data.folders import IMAGE_SUFFIXES
 from fastuav.errors import InputError
 
 VIDEO_SUFFIXES = (
-    ".3gp", ".asf", ".avi", ".flv", ".h264", ".h265", ".hevc", ".m2ts", ".m4v", ".mjpeg", ".mkv", ".mov", ".mp4",
-    ".mpeg", ".mpg", ".mts", ".ts", ".webm", ".wmv",
+    ".3gp", ".asf", ".avi", ".flv", ".h264", ".h265", ".hevc", ".m2ts", ".m4v", ".mjpeg", ".mjpg", ".mkv", ".mov",
+    ".mp4", ".mpeg", ".mpg", ".mts", ".mxf", ".ogv", ".ts", ".webm", ".wmv",
 )  # fmt: skip
 _SCHEMES = ("http", "https", "rtmp", "rtmps", "rtp", "rtsp", "rtsps", "srt", "tcp", "udp")
 _URL = re.compile(r"\s*([a-zA-Z][a-zA-Z0-9+]+):/+(.*)", re.DOTALL)  # a Path has made one slash of two

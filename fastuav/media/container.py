@@ -1,9 +1,11 @@
 """Decoding a video file or a stream with FFmpeg, frame by frame and upright."""
 
 import errno
+import tempfile
 import time
 from collections.abc import Generator, Iterator
 from fractions import Fraction
+from pathlib import Path
 
 import av
 import cv2
@@ -11,9 +13,10 @@ import numpy as np
 from av.video.reformatter import VideoReformatter
 from numpy.typing import NDArray
 
-from fastuav.data.images import to_bgr8
+from fastuav.data.folders import IMAGE_SUFFIXES
+from fastuav.data.images import read_image, to_bgr8
 from fastuav.errors import InputError
-from fastuav.media.addresses import Video
+from fastuav.media.addresses import VIDEO_SUFFIXES, Video
 from fastuav.media.reader import USUAL_RATE, Reader, Shot
 
 _TIMEOUT_SECONDS = 10.0
@@ -45,13 +48,14 @@ class Container(Reader):
         stream = self._container.streams.best("video")
         if not isinstance(stream, av.VideoStream) or stream.codec_context is None:
             self._container.close()
-            raise InputError(f"{video.name} holds no video that can be decoded; convert it to H.264")
+            raise InputError(f"{video.name} holds no video that can be decoded; copy it again, or convert it to H.264")
         self._stream, self._tick = stream, Fraction(stream.time_base or 1)
         self._is_avi = self._container.format.name == "avi"  # it counts frames, and has no time stamps of its own
         self.rate = Fraction(stream.guessed_rate or stream.average_rate or USUAL_RATE)
         self._longest_step = 1 / self.rate
         self._seconds = (stream.frames if self._is_avi else stream.duration or 0) * self._tick
         self._seconds = self._seconds or Fraction(self._container.duration or 0, av.time_base)
+        self.is_image = not video.path and _holds_image(self._container, video.name.lower())
         # A live MP4 states the length of its first fragment, but neither its size nor a count of frames.
         self.live = not (video.path or (self._seconds and (stream.frames or self._container.size)))
         self.length = None if self.live else stream.frames or round(self._seconds * self.rate) or None
@@ -59,7 +63,7 @@ class Container(Reader):
         self.pixel_aspect = Fraction(stream.sample_aspect_ratio or 1)
         stream.thread_type = "SLICE" if self.live else "AUTO"  # each thread with a frame of its own adds to the lag
 
-    def shots(self) -> Generator[Shot, None, None]:
+    def shots(self, stride: int = 1) -> Generator[Shot, None, None]:
         count, has_sound = 0, bool(self._container.streams.audio)
         frames = self._timed()
         if self.live and self._container.format.name == "hls":
@@ -67,13 +71,26 @@ class Container(Reader):
         with self._container:
             try:
                 for count, (frame, seconds, pts) in enumerate(frames, 1):
-                    yield Shot(self._upright(frame), count - 1, seconds, pts)
+                    if (count - 1) % stride == 0:
+                        yield Shot(self._upright(frame), count - 1, seconds, pts)
             except av.FFmpegError as error:
                 if not (self.live and error.errno == errno.EIO):  # what FFmpeg makes of a server that ends its answer
                     raise InputError(
                         f"{self._video.name}: the video broke off after {count:,} frames ({_cause(error)})"
                     ) from None
         self._require_whole(count, has_sound)
+
+    def image(self) -> NDArray[np.uint8]:
+        """Read as a file of it would be: FFmpeg's own decoder passes half a JPEG for a whole one."""
+        with self._container, tempfile.TemporaryDirectory() as folder:
+            file = Path(folder, "image")
+            try:
+                file.write_bytes(bytes(next(self._container.demux(self._stream))))
+                return read_image(file)
+            except av.FFmpegError as error:
+                raise InputError(f"{self._video.name}: the download broke off ({_cause(error)}); try again") from None
+            except InputError as error:
+                raise InputError(str(error).replace(str(file), self._video.name)) from None
 
     def seek(self, pts: int) -> NDArray[np.uint8] | None:
         with self._container:
@@ -139,6 +156,13 @@ class Container(Reader):
         if across < 0 or down < 0:
             pixels = np.asarray(cv2.flip(pixels, -1 if across < 0 and down < 0 else int(across < 0)))
         return pixels
+
+
+def _holds_image(container: av.container.InputContainer, name: str) -> bool:
+    """FFmpeg reads a bare run of JPEGs as it does one, so the answer's length or its name has to tell them apart."""
+    is_image_format = container.format.name == "image2" or container.format.name.endswith("_pipe")
+    has_end = name.endswith(IMAGE_SUFFIXES) or bool(container.size)
+    return is_image_format and has_end and not name.endswith(VIDEO_SUFFIXES)
 
 
 def _spread_out(frames: Iterator[_Timed]) -> Iterator[_Timed]:

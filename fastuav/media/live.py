@@ -72,12 +72,13 @@ class Camera(Reader):
         rate = self._capture.get(cv2.CAP_PROP_FPS)
         self.rate = Fraction(rate).limit_denominator(1001) if 1 <= rate <= 1000 else USUAL_RATE
 
-    def shots(self) -> Generator[Shot, None, None]:
+    def shots(self, stride: int = 1) -> Generator[Shot, None, None]:
         try:
             for number in itertools.count():
                 taken, pixels = self._capture.read()
                 if not taken:
                     raise InputError(f"{self._name} stopped after {number:,} frames; check its connection")
-                yield Shot(to_bgr8(pixels), number, number / self.rate)
+                if number % stride == 0:
+                    yield Shot(to_bgr8(pixels), number, number / self.rate)
         finally:
             self._capture.release()

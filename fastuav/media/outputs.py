@@ -8,19 +8,20 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO, NamedTuple, TextIO
+from typing import BinaryIO, NamedTuple, TextIO
 
 import numpy as np
 
+from fastuav.data.dataset import Dataset
 from fastuav.data.files import atomic_file, output_folder, refuse_existing
+from fastuav.data.formats.layout import read_class_file
+from fastuav.data.formats.text import class_name
 from fastuav.data.load import load_dataset
 from fastuav.detections import Detections, frame_id
 from fastuav.errors import InputError
 from fastuav.media.addresses import Video
+from fastuav.media.reader import Reader, Shot
 from fastuav.media.sources import Item
-
-if TYPE_CHECKING:
-    from fastuav.media.reader import Reader, Shot
 
 # By format, the files that an image's and a video's results go to; {} is its name.
 _FILES = {
@@ -30,6 +31,7 @@ _FILES = {
     "coco": (["predictions.json"], ["predictions.json"]),
     "csv": (["predictions.csv"], ["predictions.csv"]),
 }
+_CLASS_LIST = "classes.txt"
 
 
 class _Ids(NamedTuple):
@@ -55,13 +57,20 @@ class Writer:
         self.kind, self._out = kind, out
         self._taken: set[str] = set()
         self._numbers: dict[str, Iterator[int]] = defaultdict(lambda: itertools.count(2))
-        self._labelled = _labelled_images(data, classes) if data else None
+        dataset = load_dataset(data) if data else None
+        self._labelled = _labelled_images(dataset, classes) if dataset else None
+        self._classes = dataset.classes if dataset else classes
+        if kind == "yolo":
+            self._taken.add(Path(_CLASS_LIST).stem)
         self._shared = ExitStack()
         self._begun = self._has_records = False
 
     @functools.cached_property
     def folder(self) -> Path:
-        return output_folder(self._out, "predict")
+        folder = output_folder(self._out, "predict")
+        if self.kind == "yolo":
+            _list_classes(folder / _CLASS_LIST, self._classes)
+        return folder
 
     def claim(self, item: Item) -> Entry:
         """Give `item` a name of its own, with -2, -3, ... after a repeat. Refuses a file that exists."""
@@ -102,16 +111,18 @@ class Writer:
                 text.write(labels.to_yolo())
 
     @contextmanager
-    def video(self, entry: Entry, reader: "Reader", first: "Shot") -> Iterator[Callable[["Shot", Detections], object]]:
+    def video(
+        self, entry: Entry, reader: Reader, first: Shot, stride: int
+    ) -> Iterator[Callable[[Shot, Detections], object]]:
         """Open a video's files, and give what writes a frame's result. However it ends, they are whole."""
         from fastuav.media.mp4 import Mp4Writer  # late: it imports FFmpeg
 
         files = self._files(entry)
         if self.kind == "image":
             refuse_existing(files[0])
-            with closing(Mp4Writer(files[0], reader, first)) as movie, _new_text(files[1]) as table:
+            with closing(Mp4Writer(files[0], reader, first, stride)) as movie, _new_text(files[1]) as table:
 
-                def write(shot: "Shot", found: Detections) -> None:
+                def write(shot: Shot, found: Detections) -> None:
                     movie.add(shot, found)
                     _add_rows(table, found)
 
@@ -152,11 +163,22 @@ def _add_rows(table: TextIO, found: Detections) -> None:
     table.flush()  # another program may be following a camera's table
 
 
-def _labelled_images(data: str, classes: tuple[str, ...]) -> dict[Path, _Ids]:
-    dataset = load_dataset(data)
+def _list_classes(file: Path, classes: tuple[str, ...]) -> None:
+    """Label files hold only numbers. A folder may gather those of several runs, if they number classes alike."""
+    names = list(map(class_name, classes))
+    if not file.exists():
+        with _new_text(file) as text:
+            text.writelines(f"{name}\n" for name in names)
+    elif read_class_file(file) != names:
+        raise InputError(f"{file} lists other classes than {', '.join(names)}; choose another --out, or give --data")
+
+
+def _labelled_images(dataset: Dataset, classes: tuple[str, ...]) -> dict[Path, _Ids]:
     places = dataset.places_of(classes)
     if (places < 0).any():
-        raise InputError(f"{data} has no class {classes[places.argmin()]!r}, so its boxes would have no category id")
+        raise InputError(
+            f"{dataset.path} has no class {classes[places.argmin()]!r}, so its boxes would have no category id"
+        )
     labelled: dict[Path, _Ids] = {}
     for split, samples in dataset.splits.items():
         category_ids = [dataset.split_category_ids.get(split, dataset.category_ids)[place] for place in places]

@@ -13,7 +13,7 @@ import PIL.Image
 import torch
 from numpy.typing import NDArray
 
-from fastuav.data.folders import IMAGE_SUFFIXES, files_in
+from fastuav.data.folders import IMAGE_SUFFIXES, OUTPUT_MARK, files_in
 from fastuav.data.images import to_bgr8
 from fastuav.errors import InputError
 from fastuav.media.addresses import VIDEO_SUFFIXES, Video, camera_at, stream_at
@@ -23,6 +23,7 @@ Source = str | os.PathLike[str] | int | np.ndarray | PIL.Image.Image | torch.Ten
 """An image or video file, a folder, a pattern, a camera's number, a stream's URL, an HWC BGR array, a PIL image, a
 CHW or BCHW RGB tensor, or several of these."""
 
+_WHAT_TO_NAME = "name an image, a video, a folder, a pattern or a URL"
 _ONE_SOURCE = str | os.PathLike | int | np.integer | np.ndarray | PIL.Image.Image | torch.Tensor
 Item = Path | NDArray[np.uint8] | Video
 
@@ -45,6 +46,8 @@ def expand(source: Source, fail: Callable[[InputError], None], copy: bool = Fals
         yield from _items(source, copy)
     except InputError as error:
         fail(error)
+    except OSError as error:
+        fail(InputError(f"{_shown(str(source))}: {error.strerror}; check the path and its permissions"))
 
 
 def _items(source: Any, copy: bool) -> Iterable[Item]:
@@ -67,27 +70,52 @@ def _items(source: Any, copy: bool) -> Iterable[Item]:
 def _named(name: str) -> list[Item]:
     if stream := stream_at(name):
         return [stream]
+    if not name:  # an unset shell variable, which a Path would take for the current folder
+        raise InputError(f"a source's name is empty; {_WHAT_TO_NAME}")
     path = Path(name).expanduser()
     if path.is_file():
         files = [path]
     elif path.is_dir():
-        files = _media_in(path)
-        if not any(file.suffix.lower() in IMAGE_SUFFIXES for file in files):
-            files = _media_in(path / "images") + files
-        if not files:
-            raise InputError(f"{path} holds no images or videos; name the folder that they lie in")
+        files = _in_folder(path)
     elif camera := camera_at(name):
         return [camera]
-    elif matches := sorted(map(Path, glob.glob(str(path), recursive=True))):  # noqa: PTH207 - it may be absolute
-        in_folder = functools.cache(lambda folder: set(_media_in(folder)))
-        if not (files := [match for match in matches if match in in_folder(match.parent)]):
-            raise InputError(f"no image or video matches {path}")
     else:
-        # What stands before an @ may be the password of a URL that lacks its scheme.
-        shown = re.sub(r":[^\\].*@", ":...@", str(path))
-        raise InputError(f"{shown}: no such file or folder; name an image, a video, a folder, a pattern or a URL")
+        files = _matching(path)
     return [Video(file, str(file), file.stem) if file.suffix.lower() in VIDEO_SUFFIXES else file for file in files]
+
+
+def _in_folder(folder: Path) -> list[Path]:
+    files = _media_in(folder)
+    if not any(file.suffix.lower() in IMAGE_SUFFIXES for file in files):  # a data set's split
+        files = _media_in(folder / "images") + files
+    if not files:
+        raise InputError(
+            f"{folder} holds no images or videos; name the folder that they lie in, or take all below it"
+            f' with "{folder / "**" / "*"}"'
+        )
+    return files
+
+
+def _matching(pattern: Path) -> list[Path]:
+    """Without litter, and without our own results where only a wildcard leads to their folder."""
+    matches = sorted(map(Path, glob.glob(str(pattern), recursive=True)))  # noqa: PTH207 - it may be absolute
+    if not matches:
+        raise InputError(f"{_shown(str(pattern))}: no such file or folder; {_WHAT_TO_NAME}")
+
+    @functools.cache
+    def wanted_in(folder: Path) -> set[Path]:
+        is_ours = (folder / OUTPUT_MARK).exists() and folder not in pattern.parents
+        return set() if is_ours else set(_media_in(folder))
+
+    if files := [match for match in matches if match in wanted_in(match.parent)]:
+        return files
+    raise InputError(f"no image or video matches {pattern}; {_WHAT_TO_NAME}")
 
 
 def _media_in(folder: Path) -> list[Path]:
     return [folder / name for name in files_in(folder) if name.lower().endswith(IMAGE_SUFFIXES + VIDEO_SUFFIXES)]
+
+
+def _shown(name: str) -> str:
+    """What stands before an @ may be the password of a URL that lacks its scheme."""
+    return re.sub(r":[^\\].*@", ":...@", name)

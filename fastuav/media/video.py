@@ -11,23 +11,27 @@ from fastuav.errors import InputError
 from fastuav.media.addresses import Video
 from fastuav.media.ahead import ahead
 from fastuav.media.container import Container
-from fastuav.media.frames import Frame
+from fastuav.media.frames import Frame, Image
 from fastuav.media.live import Camera, newest
 from fastuav.media.reader import Reader, Shot
 
 
-def open_video(video: Video) -> Reader:
-    return Camera(video) if video.camera else Container(video)
+def open_video(video: Video) -> Reader | NDArray[np.uint8]:
+    """Its reader or, where a URL turns out to hold one image, that image."""
+    if video.camera:
+        return Camera(video)
+    container = Container(video)
+    return container.image() if container.is_image else container
 
 
 def read_frames(
-    reader: Reader, load: Callable[[NDArray[np.uint8]], Frame], lead: int, fail: Callable[[InputError], None]
+    reader: Reader, stride: int, load: Callable[[Image], Frame], lead: int, fail: Callable[[InputError], None]
 ) -> Generator[tuple[Shot, Frame], None, None]:
     """Decode on a thread of its own: `lead` frames ahead or, of a live source, whatever is newest.
 
     Damage goes to `fail`, so that the frames before it still get their results.
     """
-    shots = reader.shots()
+    shots = reader.shots(stride)
 
     def read_next(_: int) -> tuple[Shot, Frame] | None:
         shot = next(shots, None)

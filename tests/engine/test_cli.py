@@ -33,7 +33,8 @@ def test_train_val_predict_and_score(fastuav, scenes, tmp_path):
     assert len(list((tmp_path / "runs/predict").glob("*.jpg"))) == 5
     assert fastuav("predict", best, scenes / "images/val", "--format", "coco", "--conf", 0.01, "--out", "coco")[0] == 0
     assert "coco protocol, val split, at most 100" in fastuav("score", "coco/predictions.json", scenes)[1]
-    assert json.loads(fastuav("info", best, "--json")[1])["classes"] == ["car", "bus", "boat"]
+    facts = json.loads(fastuav("info", best, "--json")[1])
+    assert (facts["classes"], facts["tile"]) == (["car", "bus", "boat"], False)
 
 
 def test_info_and_inspect(fastuav, scenes, tmp_path):
@@ -68,6 +69,8 @@ def test_info_and_inspect(fastuav, scenes, tmp_path):
         ("val WEIGHTS DATA --split dev", "no split 'dev'"),
         ("predict WEIGHTS nothing.jpg", "nothing.jpg: no such file"),
         ("predict WEIGHTS DATA --conf 25", "conf must be a number from 0 to 1"),
+        ("predict WEIGHTS DATA max_det=5", "written as --max-det 5"),
+        ("predict WEIGHTS DATA --classes lorry", "no class 'lorry'"),
         ("info ada-yolo --classes 0", "at least one class"),
     ],
 )

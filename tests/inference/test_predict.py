@@ -220,3 +220,14 @@ def test_weights_of_other_classes_are_not_scored(weights, scenes, tmp_path):
     dataclasses.replace(Weights.load(weights), classes=("a", "b", "c")).save(tmp_path / "other.safetensors")
     with pytest.raises(InputError, match="share no name"):
         Detector(tmp_path / "other.safetensors").val(scenes)
+
+
+def test_classes_are_picked_before_the_cap(detector, image):
+    [everything] = detector(image, conf=0.1)
+    name = next(name for name in everything.names if name != everything.names[0])
+    for classes in name, [name], [detector.classes.index(name)], f"{name}, {detector.classes.index(name)}":
+        [found] = detector.predict(image, conf=0.1, classes=classes, max_det=3)
+        assert found.names == [name] * 3 and np.array_equal(found.xyxy, everything[name][:3].xyxy)
+    for classes in "lorry", 3, []:
+        with pytest.raises(InputError, match=r"no class .* car \(0\)"):
+            detector.predict(image, classes=classes)

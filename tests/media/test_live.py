@@ -2,13 +2,16 @@
 
 import base64
 import http.server
+import io
 import itertools
 import threading
 from types import SimpleNamespace
 
 import av
 import cv2
+import numpy as np
 import pytest
+from PIL import Image
 
 from fastuav import InputError
 from fastuav.inference.predict import collect
@@ -49,8 +52,13 @@ def camera(monkeypatch):
 
 @pytest.fixture
 def server(tmp_path):
-    """Serves /live and /short as a camera's MJPEG, and /clip.mp4, to admin with the password s3cret."""
+    """Serves /live and /short as a camera's MJPEG, and some files, to admin with the password s3cret."""
     clip, done = write_video(tmp_path / "clip.mp4", 40, movflags="faststart").read_bytes(), threading.Event()
+    photo, exif = io.BytesIO(), Image.Exif()
+    exif[0x0112] = 6  # stored on its side
+    Image.fromarray(np.rot90(scene(3))[..., ::-1]).save(photo, "JPEG", exif=exif, quality=95)
+    files = {"/clip.mp4": clip, "/photo.jpg": photo.getvalue(), "/cut.jpg": photo.getvalue()[:-300]}
+    files["/snapshot"] = cv2.imencode(".png", scene(3))[1].tobytes()
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
@@ -59,13 +67,13 @@ def server(tmp_path):
                 self.send_header("WWW-Authenticate", 'Basic realm="camera"')
                 return self.end_headers()
             self.send_response(200)
-            if self.path.startswith("/clip"):
-                self.send_header("Content-Length", str(len(clip)))
+            if content := files.get(self.path.partition("?")[0]):
+                self.send_header("Content-Length", str(len(content)))
                 self.end_headers()
-                return self.wfile.write(clip)
+                return self.wfile.write(content)
             self.send_header("Content-Type", "multipart/x-mixed-replace; boundary=next")
             self.end_headers()
-            numbers = range(20) if self.path == "/short" else itertools.count()
+            numbers = range(20) if self.path.startswith("/short") else itertools.count()
             for number in itertools.takewhile(lambda _: not done.wait(0.005), numbers):
                 jpeg = cv2.imencode(".jpg", scene(number))[1].tobytes()
                 head = b"--next\r\nContent-Type: image/jpeg\r\nContent-Length: %d\r\n\r\n" % len(jpeg)
@@ -179,3 +187,15 @@ def test_a_url_is_named_without_its_secrets(url, name):
     videos = list(expand(url, faults.append))  # this opens nothing
     assert [video.name for video in videos] == [name] * (not faults)
     assert "s3cret" not in repr([videos, [video.stem for video in videos], faults])
+
+
+def test_the_url_of_an_image_gives_an_image(server, tmp_path):
+    base, out = f"http://admin:s3cret@{server}", tmp_path / "out"
+    with pytest.raises(InputError, match=r"cut\.jpg.*cut short") as failure:
+        collect(stream([f"{base}/{name}" for name in ("photo.jpg", "cut.jpg", "snapshot")], out))
+    assert [found.source for found in failure.value.results] == [f"http://{server}/photo.jpg", f"http://{server}"]
+    for found in failure.value.results:
+        assert (found.frame, found.live, found.image().shape) == (None, False, (64, 96, 3))
+        assert abs(found.xyxy - square(3)).max() <= 1
+    assert [file.suffix for file in out.iterdir()] == [".jpg"] * 2
+    assert collect(stream(f"{base}/short.jpg"))[-1].frame == 19  # some cameras give a stream such a name

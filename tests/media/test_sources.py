@@ -12,6 +12,7 @@ from rich.console import Console
 
 from fastuav import InputError
 from fastuav.data.images import read_image
+from fastuav.data.load import load_dataset
 from fastuav.inference.predict import collect
 from fastuav.media.ahead import ahead
 from tests.support.videos import scene, square, stream, write_video
@@ -101,3 +102,50 @@ def test_a_terminal_shows_progress_through_a_video(tmp_path, monkeypatch):
     monkeypatch.setattr("fastuav.console.stderr", terminal)
     collect(stream(write_video(tmp_path / "[red].mp4", 7), tmp_path / "out"))
     assert "[red].mp4" in terminal.file.getvalue() and "7/7" in terminal.file.getvalue()
+
+
+def test_a_wildcard_does_not_lead_to_our_own_results(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    cv2.imwrite("a.jpg", scene(0))
+    for _ in range(2):
+        assert [found.path.parts for found in stream("**/*.jpg", format="image")] == [("a.jpg",)]
+    assert len(collect(stream("runs/predict/*.jpg"))) == 1
+
+
+@pytest.mark.parametrize(("name", "cause"), [("", "name is empty"), ("x" * 300, "xxx: ")], ids=["empty", "long"])
+def test_a_name_that_no_file_can_have_spoils_no_other(tmp_path, monkeypatch, name, cause):
+    monkeypatch.chdir(tmp_path)
+    cv2.imwrite("a.jpg", scene(0))
+    with pytest.raises(InputError, match=cause) as failure:
+        collect(stream([name, "a.jpg"]))
+    assert len(failure.value.results) == 1
+
+
+def test_yolo_files_come_with_their_class_names(tmp_path):
+    images, labels = tmp_path / "images", tmp_path / "labels"
+    images.mkdir()
+    for number in 1, 2:  # a second run may add to the folder
+        cv2.imwrite(str(images / f"{number}.png"), scene(number))
+        collect(stream(images / f"{number}.png", labels, format="yolo"))
+    dataset = load_dataset(tmp_path)
+    assert dataset.classes == ("car",)
+    np.testing.assert_allclose([each.boxes_xyxy[0] for each in dataset.splits["train"]], [square(1), square(2)], 1e-5)
+
+    collect(stream((images / "1.png").rename(images / "Classes.png"), labels, format="yolo"))
+    assert (labels / "classes.txt").read_text() == "car\n" and (labels / "Classes-2.txt").exists()
+    (labels / "classes.txt").write_text("bus\ncar\n")
+    with pytest.raises(InputError, match="lists other classes"):
+        collect(stream(scene(0), labels, format="yolo"))
+    assert not (labels / "image.txt").exists()
+
+
+@pytest.mark.parametrize(("width", "tile", "advised"), [(400, None, True), (400, False, False), (380, None, False)])
+def test_tiles_are_advised_for_a_much_shrunken_image(tmp_path, capsys, width, tile, advised):
+    collect(stream(scene(0, width), tmp_path, tile=tile))
+    assert ("400 px were shrunk to 96. For small objects, try --tile" in capsys.readouterr().err) == advised
+
+
+def test_a_picture_that_cannot_be_written_costs_no_other(tmp_path):
+    with pytest.raises(InputError, match=r"image\.jpg.*66,000 x 2 pixels") as failure:
+        collect(stream([np.zeros((2, 66_000, 3), np.uint8), *[scene(0)] * 12], tmp_path))
+    assert (len(failure.value.results), len(list(tmp_path.iterdir()))) == (13, 12)

@@ -127,7 +127,7 @@ def test_every_format_takes_videos_and_images_of_one_name(tmp_path):
             next(stream(tmp_path / "a.wmv" if kind in ("coco", "csv") else tmp_path, tmp_path / kind, format=kind))
     assert set(written["image"]) == {"a.jpg", "a-2.mp4", "a-2.csv"}
     assert [row[:5] for row in written["visdrone"]["a-2.txt"].split()] == [b"1,-1,", b"2,-1,", b"3,-1,"]
-    assert set(written["yolo"]) == {"a.txt", *(f"a-2.labels/00000{n}.txt" for n in range(3))}
+    assert set(written["yolo"]) == {"classes.txt", "a.txt", *(f"a-2.labels/00000{n}.txt" for n in range(3))}
     assert written["yolo"]["a.txt"] == b"0 0.1041667 0.7187500 0.1250000 0.1875000\n"
     records = json.loads(written["coco"]["predictions.json"])
     assert [record["image_id"] for record in records] == ["a", "a-2/000000", "a-2/000001", "a-2/000002"]
@@ -175,3 +175,12 @@ def test_a_frame_gives_the_boxes_of_its_array(weights, tmp_path):
     assert len(last) == 5
     np.testing.assert_allclose(last.scores, alone.scores, atol=1e-4)
     np.testing.assert_allclose(last.xyxy, alone.xyxy, atol=0.01)
+
+
+def test_a_stride_keeps_the_frames_numbers_and_times(tmp_path):
+    results = collect(stream(write_video(tmp_path / "a.mp4", 11), tmp_path / "out", vid_stride=3))
+    assert [(found.frame, found.time) for found in results] == [(n, float(n / NTSC)) for n in (0, 3, 6, 9)]
+    np.testing.assert_allclose([found.xyxy[0] for found in results], list(map(square, (0, 3, 6, 9))), atol=1)
+    facts, times, _ = played(tmp_path / "out/a.mp4")
+    assert facts[2:] == (NTSC / 3, 4) and list(times) == [n / NTSC for n in (0, 3, 6, 9)]
+    assert abs(results[2].image() - scene(6).astype(int)).mean() < 3

@@ -226,7 +226,7 @@ def inspect_data(
 ) -> None:
     """Show what was understood of a data set, and draw some of its labels."""
     from fastuav.data import summary
-    from fastuav.data.files import output_folder, refuse_existing
+    from fastuav.data.files import refuse_existing, results_folder
     from fastuav.data.images import write_image
     from fastuav.data.load import load_dataset
 
@@ -235,7 +235,7 @@ def inspect_data(
     _show(summary.report(facts), facts, as_json)
     if out or not as_json:
         picture = summary.label_sheet(dataset)
-        sheet = output_folder(out, "inspect") / "labels.jpg"
+        sheet = results_folder(out, "inspect") / "labels.jpg"
         refuse_existing(sheet)
         write_image(sheet, picture)
         notice(f"Some images with their labels are in {sheet}")

@@ -10,9 +10,9 @@ import yaml
 
 from fastuav.config import TrainConfig
 from fastuav.data.dataset import Dataset, Sample
-from fastuav.data.files import refuse_existing, write_atomically
+from fastuav.data.files import refuse_existing, results_folder, write_atomically
 from fastuav.errors import InputError
-from fastuav.training.run import Run, results_folder
+from fastuav.training.run import Run
 from fastuav.weights.tensor_file import FORMAT_VERSION, check_version
 
 Terms = dict[str, Any]

@@ -57,3 +57,11 @@ def output_folder(out: str | Path | None, default_name: str) -> Path:
         break
     (fresh / OUTPUT_MARK).touch()
     return fresh
+
+
+def results_folder(out: str | Path | None, default_name: str) -> Path:
+    """`output_folder`, marked if it is empty, so that a data set around it does not take its pictures for images."""
+    folder = output_folder(out, default_name)
+    if not any(folder.iterdir()):
+        (folder / OUTPUT_MARK).touch()
+    return folder

@@ -1,18 +1,23 @@
 """One object that trains, scores and predicts."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+import PIL.Image
+import torch
 
 from fastuav.config import SHIPPED, ExplainConfig, PredictConfig, TrainConfig, ValConfig
+from fastuav.data.images import to_bgr8
 from fastuav.detections import Detections
 from fastuav.errors import InputError
 from fastuav.inference.predict import Results, collect, predict
 from fastuav.inference.predictor import Predictor
 from fastuav.inference.val import ValScores, validate
+from fastuav.media.arrays import from_pillow
 from fastuav.media.sources import Source
 from fastuav.models.architecture import Architecture
 from fastuav.models.info import describe_model
@@ -36,6 +41,7 @@ class Detector:
         self._weights: Weights | None = None
         self._file: Path | None = None
         self._predictor: tuple[object, Predictor] | None = None
+        self._lent: _Snapshot | None = None
         if model in SHIPPED:
             self._load(locate(model))
         elif Path(model).suffix or Path(model).name != str(model) or Path(model).is_file():
@@ -47,7 +53,7 @@ class Detector:
         return f"Detector({str(self._file or self.name)!r})"
 
     def _load(self, file: Path) -> None:
-        self._weights, self._file, self._predictor = Weights.load(file), file, None
+        self._weights, self._file, self._predictor, self._lent = Weights.load(file), file, None, None
         self.name = self._weights.model.architecture.name
 
     @property
@@ -61,8 +67,8 @@ class Detector:
 
     @property
     def model(self) -> YOLO:
-        """The trained network."""
-        self._predictor = None  # the caller may change it
+        """The trained network. You may change it, so from now on each prediction first looks whether you have."""
+        self._predictor, self._lent = None, self._lent or _Snapshot(self._trained.model)
         return self._trained.model
 
     @property
@@ -118,6 +124,8 @@ class Detector:
     def _results(self, source: Source, out: str | Path | None, options: dict[str, Any], progress: bool) -> Results:
         config = PredictConfig.from_options(options)
         setup = pick_device(config.device), config.precision, config.batch
+        if self._lent and not self._lent.shows(self._trained.model):
+            self._predictor, self._lent = None, _Snapshot(self._trained.model)
         if self._predictor is None or self._predictor[0] != setup:
             self._predictor = setup, Predictor(self._trained, *setup)
         return predict(self._trained, self._predictor[1], source, config, out, progress)
@@ -128,13 +136,17 @@ class Detector:
 
         return export(self._trained, out)
 
-    def explain(self, image: str | Path | np.ndarray, *, out: str | Path | None = None, **options: Any) -> list[Path]:
+    def explain(
+        self, image: str | Path | np.ndarray | PIL.Image.Image, *, out: str | Path | None = None, **options: Any
+    ) -> list[Path]:
         """Draw what the network does with one image, and return the pictures' files."""
         from fastuav.engine.explain import explain
 
         config = ExplainConfig.from_options(options)
         against = Detector(config.against)._trained if config.against else None
-        source = image if isinstance(image, np.ndarray) else Path(image).expanduser()
+        if isinstance(image, PIL.Image.Image):
+            image = from_pillow(image)
+        source = Path(image).expanduser() if isinstance(image, str | os.PathLike) else to_bgr8(image)
         return explain(self._trained, source, config, out, against, (str(self._file), str(config.against)))
 
     def info(self, classes: int | None = None) -> dict[str, Any]:
@@ -145,3 +157,15 @@ class Detector:
             raise InputError(f"{self._file} has {len(self.classes)} classes; --classes goes with a model's name")
         trained = {"classes": list(self.classes), "imgsz": self._weights.imgsz, "tile": self._weights.tile}
         return describe_model(self._weights.model) | trained
+
+
+class _Snapshot:
+    """A network's layers and values at one time. A predictor runs a copy, which a later change would leave stale."""
+
+    def __init__(self, model: YOLO) -> None:
+        self._layers = list(model.modules())
+        self._values = [value.to("cpu", copy=True) for value in model.state_dict().values()]
+
+    def shows(self, model: YOLO) -> bool:
+        values = (value.cpu() for value in model.state_dict().values())
+        return list(model.modules()) == self._layers and all(map(torch.equal, values, self._values))

@@ -13,7 +13,7 @@ from fastuav.config import ValConfig
 from fastuav.console import image_progress, notice
 from fastuav.data.cache import available_memory, decode
 from fastuav.data.dataset import Dataset, Sample
-from fastuav.data.files import output_folder
+from fastuav.data.files import results_folder
 from fastuav.data.images import scaled_size
 from fastuav.data.load import evaluation_split, load_dataset
 from fastuav.detections import Detections
@@ -112,7 +112,7 @@ def validate(weights: Weights, data: str | Path, config: ValConfig, out: str | P
     split, samples = evaluation_split(dataset, config.split, trained_on=weights.trained_on)
     validator = Validator(dataset, split, samples, config, Team(), keep_images=False)
     gflops = count_gflops(weights.model, config.imgsz)
-    folder = None if out is None else output_folder(out, "val")
+    folder = None if out is None else results_folder(out, "val")
     started = time.perf_counter()
     found = validator.detect(weights, device)
     scores = validator.score(found)

@@ -1,4 +1,5 @@
 import json
+import shutil
 import sys
 
 import pytest
@@ -93,3 +94,9 @@ def test_doctor_checks_the_kernels(fastuav, device):
     assert status == 0
     assert "Triton kernels" in output
     assert output.count(" ok") >= 6
+
+
+def test_a_sheet_among_the_images_does_not_become_one(fastuav, scenes, tmp_path):
+    data = shutil.copytree(scenes, tmp_path / "data")
+    assert fastuav("inspect", data, "--out", data / "images/val/sheet")[0] == 0
+    assert json.loads(fastuav("inspect", data, "--json")[1])["splits"]["val"]["images"] == 5

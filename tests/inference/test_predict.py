@@ -231,3 +231,13 @@ def test_classes_are_picked_before_the_cap(detector, image):
     for classes in "lorry", 3, []:
         with pytest.raises(InputError, match=r"no class .* car \(0\)"):
             detector.predict(image, classes=classes)
+
+
+def test_a_change_to_the_network_shows_in_the_next_prediction(detector, image):
+    network = detector.model
+    assert len(detector.predict(image)[0]) > 0
+    predictor = detector._predictor
+    detector.predict(image)
+    assert detector._predictor is predictor
+    network.head.cv3[0][2].bias.data.fill_(-50)
+    assert len(detector.predict(image)[0]) == 0

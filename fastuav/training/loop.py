@@ -88,10 +88,12 @@ class Loop:
             if graphed:
                 call = replay = Replay(step, warmup=3 if team.size == 1 else 11)  # as PyTorch's manual asks
                 cleanup.callback(replay.release)
+            # On a card, a validation batch has no more pixels than the training batch that was fitted to its memory.
+            pixels = config.batch // team.size * min(config.crop or config.imgsz, config.imgsz) ** 2
             val_config = ValConfig(
                 imgsz=config.imgsz,
                 tile=bool(config.tile),
-                batch=config.batch // team.size if self.device.type == "cuda" else None,
+                batch=max(pixels // config.imgsz**2, 1) if self.device.type == "cuda" else None,
                 precision="fp32" if self.dtype == torch.float32 else "auto",
             )
             validator = Validator(

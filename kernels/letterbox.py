@@ -2,6 +2,8 @@
 
 One program renders BLOCK consecutive pixels of one canvas. The traffic is the source bytes that are sampled, and the
 output. `fastuav.ops.letterbox` has the arguments.
+
+It blends in fixed point and rounds where OpenCV does: one grey level here and there is enough to change a few boxes.
 """
 
 import torch
@@ -17,19 +19,21 @@ _SIZES = ["whole_x", "whole_y", "shown_x", "shown_y", "left", "top", "canvas_x",
 
 @triton.jit
 def _between(place: tl.tensor, whole: tl.tensor, shown: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Along one axis, the two source pixels around a resized pixel's centre, and the second one's share."""
-    # In whole numbers, since float32 is too coarse at the far side of a large image.
-    position = tl.maximum((2 * place.to(tl.int64) + 1) * whole - shown, 0)
-    first = position // (2 * shown)
-    share = (position - first * (2 * shown)).to(tl.float32) / (2 * shown).to(tl.float32)
-    return first, tl.minimum(first + 1, whole - 1), share
+    """Along one axis, the two source pixels around a resized pixel's centre, and the second one's share in 2048ths."""
+    position = ((place.to(tl.float64) + 0.5) * (whole.to(tl.float64) / shown.to(tl.float64)) - 0.5).to(tl.float32)
+    before = tl.floor(position)
+    # Adding 2^23 rounds to a whole number, ties to even, which is then in the lowest bits.
+    share = ((position - before) * 2048.0 + 8388608.0).to(tl.int32, bitcast=True) & 4095
+    first = tl.minimum(before.to(tl.int64), whole - 1)
+    return tl.maximum(first, 0), tl.minimum(first + 1, whole - 1), share
 
 
 @triton.jit
 def _blend(row_ptrs: tl.tensor, first: tl.tensor, second: tl.tensor, share: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    near = tl.load(row_ptrs + 3 * first, mask, other=0).to(tl.float32)
-    far = tl.load(row_ptrs + 3 * second, mask, other=0).to(tl.float32)
-    return near + share * (far - near)
+    """In 128ths of a grey level."""
+    near = tl.load(row_ptrs + 3 * first, mask, other=0).to(tl.int32)
+    far = tl.load(row_ptrs + 3 * second, mask, other=0).to(tl.int32)
+    return (near * (2048 - share) + far * share) >> 4
 
 
 @triton.jit(do_not_specialize=_SIZES, do_not_specialize_on_alignment=["images_ptr"])
@@ -60,7 +64,8 @@ def _letterbox_kernel(
     for channel in tl.static_range(3):
         upper = _blend(upper_ptrs + (2 - channel), first_x, second_x, across, inside)
         lower = _blend(lower_ptrs + (2 - channel), first_x, second_x, across, inside)
-        level = tl.where(inside, tl.floor(upper + down * (lower - upper) + 0.5), FILL)
+        quarters = (upper * (2048 - down) >> 16) + (lower * down >> 16)
+        level = tl.where(inside, (quarters + 2) >> 2, FILL).to(tl.float32)
         tl.store(out_ptrs + channel, (level / 255.0).to(out_ptr.dtype.element_ty), pixel < canvas_x * canvas_y)
 
 

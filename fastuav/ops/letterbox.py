@@ -39,8 +39,8 @@ class Placement(NamedTuple):
 def letterbox(images: Images, placement: Placement, device: torch.device, dtype: torch.dtype) -> Tensor:
     """Resize `images` bilinearly and centre them on a grey canvas.
 
-    Returns (B, 3, height, width) RGB from 0 to 1 on `device`, channels-last. The kernel is within one grey level of
-    OpenCV, which is the other path.
+    Returns (B, 3, height, width) RGB from 0 to 1 on `device`, channels-last. The kernel rounds as OpenCV does,
+    which is the other path.
     """
     shape = *placement.whole[::-1], 3
     for image in images:

@@ -1,3 +1,5 @@
+import platform
+
 import pytest
 import torch
 
@@ -18,7 +20,7 @@ from fastuav.ops.letterbox import Placement, letterbox
     ],
 )
 @pytest.mark.parametrize("start_on_host", [False, True])
-def test_the_kernel_is_within_a_grey_level_of_opencv(device, whole, shown, start_on_host):
+def test_the_kernel_gives_the_pixels_that_opencv_does(device, whole, shown, start_on_host):
     if start_on_host and device.type == "cpu":
         pytest.skip("the host is the device")
     images = torch.randint(256, (2, whole[1], whole[0] + 3, 3), dtype=torch.uint8)
@@ -30,7 +32,7 @@ def test_the_kernel_is_within_a_grey_level_of_opencv(device, whole, shown, start
         actual = letterbox(images, placement, device, torch.float32)
         assert torch.equal(letterbox(list(images), placement, device, torch.float32), actual)
     assert actual.is_contiguous(memory_format=torch.channels_last)
-    assert (actual - expected).mul(255).round().abs().max() <= (whole != shown)
+    assert (actual - expected).mul(255).round().abs().max() <= (whole != shown and platform.machine() != "x86_64")
 
 
 def test_an_image_is_centred_on_grey_in_rgb():

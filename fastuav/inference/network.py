@@ -36,7 +36,7 @@ class Network:
         self.device, self._dtype = device, pick_dtype(precision, device, training=False)
         if device.type == "cuda":
             check_kernels_once(device, self._dtype, training=False)
-        model = fold_batch_norms(model).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        model = fold_batch_norms(model).float().to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         _cast_convolutions(model, self._dtype)
         self._plain = _Plain(model)
         self._fastest: _Plain | _OnKernels | _OnCpu = self._plain

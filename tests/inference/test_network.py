@@ -89,6 +89,11 @@ def test_boxes_at_a_few_anchors_are_those_of_the_whole_map_at_its_borders_too(de
         np.testing.assert_allclose(actual, expected[anchors], atol=1e-3)
 
 
+def test_a_model_that_was_cast_to_half_runs_in_the_precision_asked_for(images):
+    model = lively(fastuav.create_model("yolov8n", 3), images).half()
+    assert len(Network(model, CPU, "auto").find(images, SIZE, Rules(0.1, 0.7, False, 5))) == 10
+
+
 def test_the_box_towers_cost_nothing_where_no_score_passes(images):
     fast = Network(lively(fastuav.create_model("yolov8n", 3), images), CPU, "auto")
     with mock.patch.object(sparse_head, "_tower_at") as tower:

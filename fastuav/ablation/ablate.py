@@ -27,8 +27,7 @@ from fastuav.models.yolo import create_model
 from fastuav.runtime.devices import describe, pick_device, pick_dtype, working_on
 from fastuav.runtime.team import Team, join_team
 from fastuav.training.run import Run
-from fastuav.training.train import fit_batch, resume, train
-from fastuav.weights.shipped import locate
+from fastuav.training.train import fit_batch, resume, settled, train
 from fastuav.weights.weights import Weights
 
 
@@ -129,15 +128,14 @@ def _check(paper: str, config: AblateConfig) -> None:
 
 def _shared_config(paper: str, config: AblateConfig, start: Weights | None) -> TrainConfig:
     """The settings of the paper's own model, which every row takes."""
+    plain = Architecture.parse(paper).base
+    if start and start.model.architecture.name != plain:
+        raise InputError(
+            f"{config.weights} holds {start.model.architecture.name}, but the rows of {paper} start from a plain "
+            f"{plain}, so that none has a head start; give such weights, or leave --weights out"
+        )
     shared = TrainConfig(**{field.name: getattr(config, field.name) for field in dataclasses.fields(TrainConfig)})
-    if start and config.weights:
-        if (theirs := start.model.architecture.base) != (ours := Architecture.parse(paper).base):
-            raise InputError(
-                f"{config.weights} holds a {theirs}, but the rows of {paper} are {ours}; give such weights"
-            )
-        shared = replace(shared, weights=str(locate(config.weights).absolute()))
-    tile = bool(start and start.tile) if config.tile is None else config.tile
-    return replace(shared, tile=tile).with_recipe(paper, start.imgsz if start else 640)
+    return settled(shared, start, paper)
 
 
 def _batch_for_all(

@@ -1,7 +1,5 @@
 """The table and the pictures that set an ablation's rows side by side."""
 
-import csv
-import io
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,7 +15,7 @@ from fastuav.plots.class_bars import class_bars
 from fastuav.plots.epochs import curves_side_by_side
 from fastuav.plots.pictures import save_picture
 from fastuav.plots.speed import speed_against_accuracy
-from fastuav.training.run import Row
+from fastuav.training.run import Row, write_table
 
 _SCORES = {"precision": "Precision", "recall": "Recall", "ap50": "AP50", "ap": "AP"}
 
@@ -65,11 +63,7 @@ def compare(
     ]
     markdown = "\n".join([f"# {title}", "", *_table(rows), "", *(f"- {note}" for note in notes), ""])
     write_atomically(study.markdown, markdown.encode())
-    table = io.StringIO()
-    writer = csv.DictWriter(table, list(rows[0]), lineterminator="\n")
-    writer.writeheader()
-    writer.writerows(rows)
-    write_atomically(study.csv, table.getvalue().encode())
+    write_table(study.csv, rows)
 
     facts = [training, scoring]
     points = {row["row"]: (row["fps"], row["ap50"], row["ap50_sd"]) for row in rows}

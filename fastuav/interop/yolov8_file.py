@@ -1,6 +1,5 @@
 """Ultralytics' YOLOv8 `.pt` files. Every saved layer is held against ours, since equal shapes do not prove a match."""
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -36,6 +35,9 @@ _KINDS: dict[type[nn.Module], tuple[str, ...]] = {
 """For each of our layers, the name that its class has in those files. Their modules moved between releases."""
 
 _CONV_SETTINGS = "kernel_size", "stride", "padding", "dilation", "groups", "padding_mode"
+
+_HUGE_VARIANCE = 1e15
+"""Stands in for one that overflowed in a float16 file. It silences its channel too, and training can still move it."""
 
 
 class Checkpoint(NamedTuple):
@@ -78,22 +80,6 @@ def read_yolov8(path: Path) -> Checkpoint:
         raise InputError(f"{path} is damaged: its network is incomplete, or not finite; give another file") from error
 
 
-def fit_class_towers(model: YOLO, tensors: Mapping[str, Tensor]) -> None:
-    """Give the head the class towers of a state dict. Fine-tuning keeps the width that the first classes called for."""
-    outputs = tensors.get(f"model.{len(model.model) - 1}.cv3.0.2.weight")
-    if outputs is not None and not model.architecture.registered_as:
-        _set_class_width(model, outputs.shape[1])
-
-
-def _set_class_width(model: YOLO, width: int) -> None:
-    towers: Any = model.head.cv3
-    finest = towers[0][0].conv.in_channels
-    if width != towers[0][2].in_channels and finest <= width <= 100:  # the range that a number of classes can give
-        for tower in towers:
-            tower[0], tower[1] = Conv(tower[0].conv.in_channels, width, 3), Conv(width, width, 3)
-            tower[2] = nn.Conv2d(width, model.num_classes, 1)
-
-
 def _children(saved: Inert) -> dict[str, Any]:
     return {name: child for name, child in saved.attributes["_modules"].items() if child is not None}
 
@@ -133,7 +119,7 @@ def _read_model(saved: Inert) -> YOLO:
     if classes > MAX_CLASSES:
         raise _MismatchError(f"it has {classes:,} classes, and the limit is {MAX_CLASSES:,}")
     model = create_model(sizes[first_width] + "+p2" * (len(layers) == 29), classes)
-    _set_class_width(model, class_width)
+    model.head.set_class_width(class_width)
 
     sources = [[-1] if skip is None else [-1, skip] for skip in model._skips] + [model._outputs]
     for index, (ours, theirs, wanted) in enumerate(zip(model.model, layers, sources, strict=True)):
@@ -201,16 +187,13 @@ def _unfold(ours: Any, fused: Inert, where: str) -> None:
     ours.bn.running_var.fill_(1 - ours.bn.eps)
 
 
-def was_fused(model: nn.Module) -> bool:
-    """Whether the model came from a file whose batch norms were folded away."""
-    norms = [module for module in model.modules() if isinstance(module, nn.BatchNorm2d)]
-    return any(norm.running_var is not None and bool((norm.running_var == 1 - norm.eps).all()) for norm in norms)
-
-
 def _copy(where: str, ours: Tensor, theirs: Tensor) -> None:
     _expect(where, "the shape", tuple(theirs.shape), tuple(ours.shape))
-    if ours.detach().copy_(theirs.detach()).isnan().any():
-        raise ValueError(f"{where} is not a number")
+    ours = ours.detach().copy_(theirs.detach())
+    if where.endswith("running_var"):
+        ours.masked_fill_(ours.isposinf(), _HUGE_VARIANCE)
+    if not ours.isfinite().all():
+        raise ValueError(f"{where} is not finite")
 
 
 def _classes(saved: Inert, count: int) -> tuple[str, ...]:

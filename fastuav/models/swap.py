@@ -18,6 +18,8 @@ def swap_blocks(
     `which` is one block's name, such as "model.9", or a class, for all its outermost instances. A new block gets one
     map and must return a map of the old one's shape. To add a block, return `nn.Sequential(old, new)`.
     """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"swap_blocks takes a network, such as create_model returns; got {type(model).__name__}")
     names: list[str] = []
     for name, module in model.named_modules():
         chosen = name == which if isinstance(which, str) else isinstance(module, which)
@@ -25,12 +27,13 @@ def swap_blocks(
             names.append(name)
     if not names:
         raise ValueError(f"the model has no block {which!r}; `print(model)` lists their names and classes")
+    like = next(model.parameters())
     for name, (in_channels, out_channels) in _channels(model, names).items():
         old = model.get_submodule(name)
         new = make(old, in_channels, out_channels)
         if not isinstance(new, nn.Module):
             raise TypeError(f"make must return an nn.Module; got {type(new).__name__} for {name}")
-        model.set_submodule(name, new.train(old.training))
+        model.set_submodule(name, new.to(like.device, like.dtype).train(old.training))
     return names
 
 

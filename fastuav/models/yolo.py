@@ -1,5 +1,6 @@
 """YOLOv8 with the P2, DySample, ASFF and MSConv switches: the one description of every network here."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple, cast
 
@@ -104,10 +105,18 @@ class YOLO(nn.Module):
             self.backbone = Backbone(backbone, dict(zip(self.strides, widths, strict=True)))
             for index in range(_BACKBONE_OUTPUTS[5] + 1):
                 self.model[index] = nn.Identity()
+        for name, module in self.named_modules():
+            vars(module)["first_name"] = name  # by which a block still finds trained weights once a user has wrapped it
 
     @property
     def head(self) -> Head:
         return cast(Head, self.model[-1])
+
+    def fit_class_towers(self, state: Mapping[str, Tensor], prefix: str = "") -> None:
+        """Take the width of a state dict's class towers. A network tuned to other classes may have kept its first."""
+        outputs = state.get(f"{prefix}model.{len(self.model) - 1}.cv3.0.2.weight")
+        if outputs is not None and not self.architecture.registered_as:
+            self.head.set_class_width(outputs.shape[1])
 
     def features(self, images: Tensor) -> list[Tensor]:
         """The maps that the head reads, finest first."""
@@ -134,7 +143,11 @@ class YOLO(nn.Module):
 
     def forward(self, images: Tensor) -> HeadMaps | Tensor:
         maps: HeadMaps = self.head(self.features(images))
-        return maps if self.training else self.head.decode(maps)
+        if not self.training:
+            return self.head.decode(maps)
+        if not torch.jit.is_tracing():
+            _check_strides(images, maps.class_logits, self.strides)
+        return maps
 
 
 def _check_images(images: Tensor) -> None:
@@ -142,6 +155,16 @@ def _check_images(images: Tensor) -> None:
         raise ValueError(
             f"images must be (B, 3, H, W) with H and W multiples of {MAX_STRIDE}; got {tuple(images.shape)}"
         )
+
+
+def _check_strides(images: Tensor, levels: list[Tensor], strides: tuple[int, ...]) -> None:
+    """A user's block that resamples otherwise than the old one can pass every layer, and would misplace every box."""
+    for level, stride in zip(levels, strides, strict=True):
+        if (stride * level.shape[2], stride * level.shape[3]) != images.shape[2:]:
+            raise ValueError(
+                f"the map of stride {stride} is {tuple(level.shape[2:])} for images of {tuple(images.shape[2:])}; "
+                "a new block must return a map of the old one's size"
+            )
 
 
 def create_model(

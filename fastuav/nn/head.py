@@ -11,6 +11,8 @@ from fastuav.nn.conv import Conv
 from fastuav.ops.convolve import convolve
 from fastuav.ops.levels import BINS, decode
 
+_WIDEST_FOR_CLASSES = 100
+
 
 class HeadMaps(NamedTuple):
     """The head's raw output for each level, finest first."""
@@ -40,15 +42,21 @@ class Head(nn.Module):
 
     def __init__(self, in_channels: Sequence[int], strides: Sequence[int], num_classes: int) -> None:
         super().__init__()
-        self.strides = tuple(strides)
+        self.in_channels, self.strides, self.num_classes = tuple(in_channels), tuple(strides), num_classes
         box_width = max(4 * BINS, in_channels[0] // 4)
-        class_width = max(in_channels[0], min(num_classes, 100))
+        class_width = max(in_channels[0], min(num_classes, _WIDEST_FOR_CLASSES))
         self.cv2 = nn.ModuleList(_Tower(channels, box_width, 4 * BINS) for channels in in_channels)
         self.cv3 = nn.ModuleList(_Tower(channels, class_width, num_classes) for channels in in_channels)
         # YOLOv8 state dicts and parameter counts hold the bins' distances as a frozen convolution.
         distances = nn.Parameter(torch.empty(1, BINS, 1, 1), requires_grad=False)
         self.dfl = nn.ModuleDict({"conv": nn.ParameterDict({"weight": distances})})
         self.reset_parameters()
+
+    def set_class_width(self, width: int) -> None:
+        """Start anew with class towers of this width, if some number of classes gives it."""
+        if self.in_channels[0] <= width <= _WIDEST_FOR_CLASSES and width != self.get_submodule("cv3.0.2").in_channels:
+            self.cv3 = nn.ModuleList(_Tower(channels, width, self.num_classes) for channels in self.in_channels)
+            self.reset_parameters()
 
     @torch.no_grad()
     def reset_parameters(self) -> None:

@@ -14,8 +14,7 @@ import yaml
 from torch import Tensor
 
 from fastuav.config import TrainConfig
-from fastuav.data.files import output_folder, write_atomically
-from fastuav.data.folders import OUTPUT_MARK
+from fastuav.data.files import results_folder, write_atomically
 from fastuav.errors import InputError
 from fastuav.weights.tensor_file import FORMAT_VERSION, check_version, load_tensors, save_tensors
 from fastuav.weights.weights import Weights
@@ -32,12 +31,12 @@ def best_epoch(history: list[Row]) -> int:
     return max(history, key=lambda row: (-1 if row["ap"] is None else row["ap"], row["epoch"]))["epoch"]
 
 
-def results_folder(out: str | Path | None, default_name: str) -> Path:
-    """`output_folder`, marked if it is empty, so that a data set around it does not take its pictures for images."""
-    folder = output_folder(out, default_name)
-    if not any(folder.iterdir()):
-        (folder / OUTPUT_MARK).touch()
-    return folder
+def write_table(path: Path, rows: list[Row]) -> None:
+    table = io.StringIO()
+    writer = csv.DictWriter(table, list(rows[-1]), lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(rows)
+    write_atomically(path, table.getvalue().encode())
 
 
 class Run:
@@ -125,16 +124,16 @@ class Run:
             )
         return None
 
+    def saved_state(self) -> dict[str, Tensor] | None:
+        checkpoint = self.load_checkpoint()
+        return checkpoint[0] if checkpoint else None
+
     def publish(self, weights: Weights, history: list[Row]) -> None:
         """Write the results of the checkpoint's epoch. A resumed run does it again, in case a kill came between."""
         weights.save(self.last)
         if best_epoch(history) == len(history):
             write_atomically(self.best, self.last.read_bytes())
-        table = io.StringIO()
-        writer = csv.DictWriter(table, list(history[-1]), lineterminator="\n")
-        writer.writeheader()
-        writer.writerows(history)
-        write_atomically(self._metrics, table.getvalue().encode())
+        write_table(self._metrics, history)
 
     @property
     def history(self) -> list[Row]:

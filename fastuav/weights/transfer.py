@@ -1,7 +1,8 @@
 """Starting one network from another's weights: which tensor goes where."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -26,38 +27,65 @@ _LEVEL_NUMBERS = re.compile(r"^(model\.\d+\.cv[23]\.|asff\.)(\d)|(\.(?:align|up|
 def transfer(source: YOLO, source_classes: Sequence[str], model: YOLO, classes: Sequence[str]) -> str:
     """Start `model` from `source`, in place. Returns what was loaded, in words."""
     old, new = source.architecture, model.architecture
-    built_in = not (old.registered_as or new.registered_as)
-    if built_in and old.base != new.base:
+    if old.base != new.base and not (old.registered_as and new.registered_as):
         raise InputError(
             f"weights of {old.name} cannot start {new.name}, which is another size; "
             "choose a model of the same size, or leave the weights out"
         )
-    wanted, trained = model.state_dict(), source.state_dict()
-    resized = _resized_towers(source, model) if built_in else {}
     places = torch.from_numpy(match_names(classes, source_classes))
-    known = places >= 0
+    resized: dict[str, Tensor] = {}
+    grafted: list[str] = []
+    if old.registered_as:
+        loaded = [*_copy(source, model, places, resized)]
+    else:
+        # A user's model starts as the network that it was made from would, so that the two can be compared.
+        plain = YOLO(replace(new, registered_as=None), len(classes)) if new.registered_as else model
+        resized = _resized_towers(source, plain)
+        loaded = [*_copy(source, plain, places, resized)]
+        grafted = _graft_new_parts(source, plain)
+        if plain is not model:
+            passed_on = _copy(plain, model, torch.arange(len(classes)), {})
+            loaded = [name for name, first_name in passed_on.items() if first_name in loaded]
 
-    loaded = 0
-    for name, tensor in wanted.items():
-        given = resized.get(name, trained.get(_counterpart(name, source, model)))
-        if given is None:
-            continue
-        if re.fullmatch(rf"model\.{len(model.model) - 1}\.cv3\.\d\.2\.(weight|bias)", name):  # a row for each class
-            if given.shape[1:] == tensor.shape[1:] and known.any():
-                tensor[known] = given[places[known]].to(tensor)
-                loaded += 1
-        elif given.shape == tensor.shape:
-            tensor.copy_(given)
-            loaded += 1
-
-    grafted = _graft_new_parts(source, model) if built_in else []
     fresh = [name for name, place in zip(classes, places, strict=True) if place < 0]
     return (
-        f"Starting from {loaded} of {len(wanted)} tensors of trained {old.name}."
+        f"Starting from {len(loaded)} of {len(model.state_dict())} tensors of trained {old.name}."
         + " The head's towers were cut or padded to their new width." * bool(resized)
         + f" New, and set to disturb the rest little: {', '.join(grafted)}." * bool(grafted)
         + f" New classes: {', '.join(fresh)}." * bool(fresh)
     )
+
+
+def _copy(source: YOLO, model: YOLO, places: Tensor, resized: dict[str, Tensor]) -> dict[str, str]:
+    """Copy each tensor that has a counterpart of its shape. `places` are the model's classes in the source, or -1.
+
+    Returns the names of those tensors, each with the name that it was looked up by.
+    """
+    same = source.architecture == model.architecture
+    trained = {first_name: tensor for _, first_name, tensor in _tensors(source, same)}
+    row_for_each_class = re.compile(rf"model\.{len(model.model) - 1}\.cv3\.\d\.2\.(weight|bias)")
+    known, copied = places >= 0, {}
+    for name, first_name, tensor in _tensors(model, same):
+        given = resized.get(name, trained.get(_counterpart(first_name, source, model)))
+        if given is None:
+            continue
+        if row_for_each_class.fullmatch(first_name):
+            if given.shape[1:] == tensor.shape[1:] and known.any():
+                tensor[known] = given[places[known]].to(tensor)
+                copied[name] = first_name
+        elif given.shape == tensor.shape:
+            tensor.copy_(given)
+            copied[name] = first_name
+    return copied
+
+
+def _tensors(model: YOLO, as_named: bool) -> Iterator[tuple[str, str, Tensor]]:
+    """Each tensor's name, its name before a user moved its layer (unless `as_named`), and the tensor."""
+    layers = dict(model.named_modules())
+    for name, tensor in model.state_dict().items():
+        path, _, own = name.rpartition(".")
+        first = None if as_named else getattr(layers.get(path), "first_name", None)
+        yield name, f"{first}.{own}" if first else name, tensor
 
 
 def _counterpart(name: str, source: YOLO, model: YOLO) -> str:

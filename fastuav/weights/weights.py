@@ -8,7 +8,7 @@ import torch
 
 from fastuav.console import notice
 from fastuav.errors import InputError
-from fastuav.interop.yolov8_file import SUFFIXES, fit_class_towers, read_yolov8, was_fused
+from fastuav.interop.yolov8_file import SUFFIXES, read_yolov8
 from fastuav.models.yolo import YOLO, create_model
 from fastuav.ops.mosaic import FILL
 from fastuav.weights.shipped import locate
@@ -74,7 +74,7 @@ class Weights:
         except InputError as error:
             raise InputError(f"{path}: {error}") from error
         try:
-            fit_class_towers(model, tensors)
+            model.fit_class_towers(tensors)
             model.load_state_dict(tensors)
         except (IndexError, RuntimeError) as error:
             changed = f"{path} does not fit the network now registered as {name}; restore the code that trained it"
@@ -84,8 +84,3 @@ class Weights:
     def start(self, model: YOLO, classes: tuple[str, ...]) -> None:
         """Copy into `model` every tensor that has a counterpart there, start its new parts, and say what was done."""
         notice(transfer(self.model, self.classes, model, classes))
-        if was_fused(self.model):
-            notice(
-                "These weights were fused, which lost their batch norms, so training starts far from where they are. "
-                "The best.pt of the run that made them is a better start."
-            )

@@ -19,6 +19,7 @@ from fastuav.models.info import count_parameters
 from fastuav.models.yolo import create_model
 from fastuav.training import loop, train
 from fastuav.training.run import Run
+from fastuav.weights.weights import Weights
 
 ROWS = Variant("yolov8n"), Variant("yolov8n+p2", "wiou3")
 FOLDER = Path("runs/ablate-ada-yolo")
@@ -31,12 +32,26 @@ def shrink(patch):
 
 
 @pytest.fixture(scope="module")
-def config(weights):
-    return AblateConfig(weights=weights, epochs=2, val_every=2, plots=False, device="cpu")
+def labelled(scenes, tmp_path_factory):
+    folder = shutil.copytree(scenes, tmp_path_factory.mktemp("data") / "scenes")
+    (folder / "labels/val/0001.txt").write_text("0 0.5 0.5 1 1")
+    return folder
 
 
 @pytest.fixture(scope="module")
-def finished(scenes, config, tmp_path_factory):
+def config(weights, tmp_path_factory):
+    """It starts from a plain YOLOv8n whose P3 reports the whole image as an object."""
+    start, model = Weights.load(weights), create_model("yolov8n", 3)
+    start.start(model, start.classes)
+    model.head.cv3[0][2].bias.data.fill_(-1.2)
+    model.head.cv2[0][2].bias.data.zero_()
+    path = tmp_path_factory.mktemp("plain") / "plain.safetensors"
+    replace(start, model=model).save(path)
+    return AblateConfig(weights=path, epochs=2, val_every=2, plots=False, device="cpu")
+
+
+@pytest.fixture(scope="module")
+def finished(labelled, config, tmp_path_factory):
     """An ablation that was stopped in its second row and finished, its folder's parent, and the epochs it trained."""
     home, epochs, report = tmp_path_factory.mktemp("home"), [], loop.report_epoch
 
@@ -53,9 +68,9 @@ def finished(scenes, config, tmp_path_factory):
         patch.setattr(train, "free_memory", lambda *_: 2**30)
         patch.setattr(train, "bytes_per_image", lambda model, *_: 2**28 if model.architecture.p2 else 1)
         with pytest.raises(KeyboardInterrupt):
-            ablate("ada-yolo", scenes, config)
+            ablate("ada-yolo", labelled, config)
         patch.setattr(train, "free_memory", lambda *_: 2**32)
-        return ablate("ada-yolo", scenes, config), home, epochs
+        return ablate("ada-yolo", labelled, config), home, epochs
 
 
 @pytest.fixture
@@ -107,7 +122,7 @@ def test_the_table_holds_the_runs_own_scores(finished):
     assert {path.name for path in folder.glob("*.png")} == {"speed-accuracy.png", "ap-by-class.png", "curves.png"}
 
 
-def test_more_seeds_train_only_what_is_new_also_on_moved_data(again, scenes, config, tmp_path, monkeypatch):
+def test_more_seeds_train_only_what_is_new_also_on_moved_data(again, labelled, config, tmp_path, monkeypatch):
     trained = []
 
     def copy_of_seed_0(data, config, out, start):
@@ -119,7 +134,7 @@ def test_more_seeds_train_only_what_is_new_also_on_moved_data(again, scenes, con
     file = FOLDER / "yolov8n/seed-0/scores.json"
     scores = json.loads(file.read_text())
     file.write_text(json.dumps(scores | {"ap": 0.5}))
-    result = ablate("ada-yolo", shutil.copytree(scenes, tmp_path / "moved"), replace(config, seeds=2), FOLDER)
+    result = ablate("ada-yolo", shutil.copytree(labelled, tmp_path / "moved"), replace(config, seeds=2), FOLDER)
     assert trained == [("yolov8n", 1), ("yolov8n+p2", 1)]
     mean, spread = statistics.mean([0.5, scores["ap"]]), abs(0.5 - scores["ap"]) / 2**0.5
     assert (result.rows[0]["ap"], result.rows[0]["ap_sd"], result.rows[0]["seeds"]) == pytest.approx((mean, spread, 2))
@@ -127,24 +142,24 @@ def test_more_seeds_train_only_what_is_new_also_on_moved_data(again, scenes, con
     assert len(list(FOLDER.glob("*.png"))) == 3
 
 
-def test_runs_that_do_not_belong_together_are_refused(again, scenes, config, tmp_path, monkeypatch):
-    relabelled = shutil.copytree(scenes, tmp_path / "relabelled")
+def test_runs_that_do_not_belong_together_are_refused(again, labelled, config, tmp_path, monkeypatch):
+    relabelled = shutil.copytree(labelled, tmp_path / "relabelled")
     with (relabelled / "labels/val/0000.txt").open("a") as file:
         file.write("\n0 0.5 0.5 0.1 0.1\n")
     other_weights = FOLDER / "yolov8n/seed-0/best.safetensors"
     for data, changes, message in [
-        (scenes, {"epochs": 3}, "epochs 2, not 3"),
-        (scenes, {"precision": "bf16"}, "precision float32, not bfloat16"),
-        (scenes, {"weights": other_weights}, "other starting weights"),
+        (labelled, {"epochs": 3}, "epochs 2, not 3"),
+        (labelled, {"precision": "bf16"}, "precision float32, not bfloat16"),
+        (labelled, {"weights": other_weights}, "other starting weights"),
         (relabelled, {}, "other images or labels"),
     ]:
         with pytest.raises(InputError, match=message):
             ablate("ada-yolo", data, replace(config, **changes), FOLDER)
 
     run = Run(FOLDER / "yolov8n/seed-0")
-    run.write_config(scenes, replace(run.read_config()[1], lr=0.5))
+    run.write_config(labelled, replace(run.read_config()[1], lr=0.5))
     with pytest.raises(InputError, match=r"seed-0 holds a run made with lr 0\.5"):
-        ablate("ada-yolo", scenes, config)
+        ablate("ada-yolo", labelled, config)
 
     monkeypatch.setattr(module, "train", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):  # with no --out, other data gets its own folder
@@ -152,11 +167,11 @@ def test_runs_that_do_not_belong_together_are_refused(again, scenes, config, tmp
     assert Path(f"{FOLDER}-2/ablation.yaml").exists()
 
 
-def test_the_users_table_is_not_overwritten(scenes, config, tmp_path, monkeypatch):
+def test_the_users_table_is_not_overwritten(labelled, config, tmp_path, monkeypatch):
     shrink(monkeypatch)
     (tmp_path / "results.md").write_text("mine")
     with pytest.raises(InputError, match=r"results\.md exists"):
-        ablate("ada-yolo", scenes, config, tmp_path)
+        ablate("ada-yolo", labelled, config, tmp_path)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
 
 
@@ -167,10 +182,11 @@ def test_the_users_table_is_not_overwritten(scenes, config, tmp_path, monkeypatc
         ("ada-yolo", {"model": "yolov8s"}, "--model"),
         ("ada-yolo", {"val": False}, "--no-val"),
         ("msconv-yolo", {"box_loss": "siou"}, "--box-loss"),
-        ("msconv-yolo", {}, "holds a yolov8n, but the rows of msconv-yolo are yolov8s"),
+        ("msconv-yolo", {}, "holds yolov8n, but the rows of msconv-yolo start from a plain yolov8s"),
+        ("ada-yolo", {"weights": "ada-yolo-thermal"}, "holds ada-yolo, but .* plain yolov8n"),
     ],
 )
-def test_options_that_make_no_ablation_are_refused_at_once(paper, changes, message, scenes, config, tmp_path):
+def test_options_that_make_no_ablation_are_refused_at_once(paper, changes, message, labelled, config, tmp_path):
     with pytest.raises(InputError, match=message):
-        ablate(paper, scenes, replace(config, **changes), tmp_path / "out")
+        ablate(paper, labelled, replace(config, **changes), tmp_path / "out")
     assert not (tmp_path / "out").exists()

@@ -11,8 +11,11 @@ import torch
 from torch import nn
 
 from fastuav import Detector, InputError
+from fastuav.config import TrainConfig
 from fastuav.data.images import list_images, read_image
+from fastuav.data.load import load_dataset
 from fastuav.data.scenes import write_scenes
+from fastuav.training.start import initial_model
 from fastuav.weights.weights import Weights
 from tests.support.oracle import save_checkpoint, settled, ultralytics_model
 
@@ -82,19 +85,41 @@ def test_predictions_are_ultralytics(nano, tmp_path):
     np.testing.assert_allclose(found.scores, expected.conf, atol=1e-3)
 
 
-def test_a_fused_file_gives_the_same_boxes_and_says_that_it_starts_training_badly(nano, tmp_path, capsys):
+def start_of_training(weights, scenes):
+    config = TrainConfig(model="yolov8n", imgsz=96)
+    return initial_model(config, weights.classes, load_dataset(scenes).splits["train"], weights, None)
+
+
+@torch.no_grad()
+def test_a_fused_file_gives_the_same_boxes_and_starts_training_where_it_is(nano, scenes, tmp_path):
     weights = assert_same_boxes(save_checkpoint(copy.deepcopy(nano).fuse(verbose=False), tmp_path / "fused.pt"))
-    weights.start(copy.deepcopy(weights.model), weights.classes)
-    assert "were fused" in capsys.readouterr().err
+    model = start_of_training(weights, scenes)
+    images = np.stack([read_image(path, 96)[..., ::-1] for path in list_images(scenes / "images/train")])
+    images = torch.from_numpy(images).permute(0, 3, 1, 2) / 255
+    expected = weights.model.features(images)
+    for training in False, True:
+        for actual, wanted in zip(model.train(training).features(images), expected, strict=True):
+            assert (actual - wanted).norm() < 1e-3 * wanted.norm()
 
 
-def test_a_model_tuned_from_80_classes_keeps_its_wider_towers_also_in_our_format(tmp_path):
+def test_a_model_tuned_from_80_classes_keeps_its_wider_towers_through_training_and_resuming(scenes, tmp_path):
     model = ultralytics_model("yolov8n", 3)
     model.load(ultralytics_model("yolov8n", 80), verbose=False)
     weights = assert_same_boxes(save_checkpoint(settled(model, IMAGES), tmp_path / "tuned.pt"))
-    assert weights.model.head.cv3[0][2].in_channels == 80
-    weights.save(tmp_path / "tuned.safetensors")
-    assert_same_boxes(tmp_path / "tuned.safetensors", tmp_path / "tuned.pt")
+    assert torch.equal(start_of_training(weights, scenes).eval()(IMAGES), weights.model(IMAGES))
+    run = Detector(tmp_path / "tuned.pt").train(
+        scenes, out=tmp_path / "run", epochs=1, imgsz=64, val=False, plots=False
+    )
+    assert Detector.resume(run.folder).model.head.cv3[0][2].in_channels == 80
+    with pytest.raises(InputError, match=r"cannot be resumed.*--weights"):
+        Detector.resume(tmp_path / "tuned.pt")
+
+
+def test_a_variance_that_overflowed_in_the_file_does_not_stop_training(nano, tmp_path):
+    model = copy.deepcopy(nano)
+    model.model[1].bn.running_var[3] = torch.inf
+    torch.save({"model": model.half()}, tmp_path / "half.pt")
+    assert all(tensor.isfinite().all() for tensor in assert_same_boxes(tmp_path / "half.pt").model.buffers())
 
 
 def test_the_average_is_read_where_a_file_has_both_networks(nano, file, tmp_path):

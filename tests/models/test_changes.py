@@ -50,6 +50,13 @@ def test_swap_names_what_it_cannot_do():
             fastuav.swap_blocks(model, which, lambda old, *_: old)
 
 
+def test_a_new_block_takes_the_networks_dtype_and_must_keep_the_stride(images):
+    model = fastuav.create_model("yolov8n").double()
+    fastuav.swap_blocks(model, "model.3", lambda _, in_channels, out_channels: nn.Conv2d(in_channels, out_channels, 1))
+    with pytest.raises(ValueError, match=r"stride 8 is \(16, 24\)"):
+        model(images.double())
+
+
 def test_a_backbone_gives_its_last_map_of_each_stride_standardised(images):
     model, seen = fastuav.create_model("ada-yolo", 2, backbone=Pools(2, 4, 8, 8, 16, 32)).eval(), []
     model.backbone.fit[1].register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))

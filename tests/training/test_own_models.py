@@ -4,11 +4,15 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
+from torch.fx import symbolic_trace
 
 import fastuav
 from fastuav import Detector, InputError
+from fastuav.config import TrainConfig
 from fastuav.models.registry import registered
+from fastuav.nn.conv import Conv
 from fastuav.training.run import Run
+from fastuav.training.start import initial_model
 from fastuav.weights.weights import Weights
 
 OPTIONS = {"model": "odd", "epochs": 2, "imgsz": 64, "batch": 3, "device": "cpu", "plots": False, "val": False}
@@ -94,11 +98,33 @@ def test_an_unregistered_name_says_what_to_do(tmp_path):
         Detector(path)
 
 
-def test_a_block_that_a_run_could_not_build_again_is_not_dropped_in_silence(weights, scenes, tmp_path):
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda layers: layers.__setitem__(9, Odd(256, 256)),
+        lambda layers: layers.__setitem__(9, Conv(256, 256)),
+        lambda layers: layers[9].requires_grad_(False),
+        lambda layers: setattr(layers[9].cv1.bn, "momentum", 0.5),
+    ],
+)
+def test_a_change_that_a_run_could_not_make_again_is_not_dropped_in_silence(change, weights, scenes, tmp_path):
     detector = Detector(weights)
-    detector.model.model[9] = Odd(256, 256)
-    with pytest.raises(InputError, match="register_model"):
-        detector.train(scenes, out=tmp_path, epochs=1)
+    change(detector.model.model)
+    with pytest.raises(InputError, match=r"model\.9\b.*register_model"):
+        detector.train(scenes, out=tmp_path, epochs=1, model="yolov8n")
+
+
+def test_a_model_whose_classes_are_made_anew_each_time_starts_from_its_own_weights():
+    fastuav.register_model("traced", lambda n: fastuav.create_model("yolov8n", n, backbone=symbolic_trace(Pyramid())))
+    start = Weights(model=fastuav.create_model("traced", 1), classes=("a",), category_ids=(0,), imgsz=64)
+    model = initial_model(TrainConfig(model="traced"), start.classes, [], start, None)
+    assert all(map(torch.equal, model.parameters(), start.model.parameters()))
+
+
+@pytest.mark.parametrize("callbacks", [print, {"on_train_end": print}, iter([print])])
+def test_callbacks_that_could_not_be_called_are_refused_at_once(callbacks):
+    with pytest.raises(InputError, match="callbacks must be a list"):
+        Detector().train("no data", callbacks=callbacks)
 
 
 def test_an_installed_package_registers_by_an_entry_point_and_a_name_imports_nothing_else(tmp_path, monkeypatch):

@@ -96,14 +96,18 @@ def test_a_tower_is_padded_without_change_and_cut_where_it_matters_least():
 
 
 @mock.patch.dict(registered)
-def test_a_registered_model_takes_what_fits_by_name_and_shape():
+def test_a_registered_model_starts_as_the_one_that_it_was_made_from():
     def build(classes):
-        model = create_model("yolov8n+p2", classes)
-        model.model[9], model.model[21] = nn.Conv2d(256, 256, 1), nn.Conv2d(96, 64, 1)
+        model = create_model("ada-yolo", classes)
+        model.model[9] = nn.Sequential(nn.Identity(), model.model[9])
+        model.model[12] = nn.Sequential(model.model[12], nn.Conv2d(128, 128, 1))
+        nn.init.dirac_(model.model[12][1].weight), nn.init.zeros_(model.model[12][1].bias)
         return model
 
     register_model("mine", build)
     source = trained("yolov8n")
     model, message = started(source, "mine")
-    assert same(model.model[8], source.model[8]) and same(model.model[27], source.model[21])
-    assert "New" not in message
+    assert same(model.model[9][1], source.model[9]) and same(model.model[27], source.model[21])
+    assert disturbance(model, source, training=True) < 0.5
+    assert message == started(source, "ada-yolo")[1].replace("of 640", "of 642")
+    assert same(started(model, "ada-yolo")[0].model[9], source.model[9])

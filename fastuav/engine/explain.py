@@ -4,22 +4,22 @@ import math
 from dataclasses import replace
 from pathlib import Path
 
-import cv2
 import numpy as np
 import torch
 
 from fastuav.config import ExplainConfig
 from fastuav.console import notice
-from fastuav.data.files import output_folder, refuse_existing, write_atomically
+from fastuav.data.files import refuse_existing, results_folder, write_atomically
 from fastuav.data.images import read_image, to_bgr8
 from fastuav.detections import Detections
+from fastuav.draw import encode
 from fastuav.errors import InputError
-from fastuav.inference.network import Rules
 from fastuav.inference.predictor import Predictor
 from fastuav.media.frames import Image, load_frame
 from fastuav.models.architecture import padded
+from fastuav.ops.find_boxes import Rules
 from fastuav.ops.letterbox import Placement, letterbox
-from fastuav.plots.chart import Picture, can_show
+from fastuav.plots.chart import Picture, tell_of_missing_letters
 from fastuav.plots.inner import asff_weights, heat_maps, sampling_points
 from fastuav.plots.probe import Probe, probe
 from fastuav.plots.window import Window, centres
@@ -48,7 +48,7 @@ def explain(
     whole = Window(0, 0, pixels.shape[1], pixels.shape[0])
     region = None if config.region is None else _parse_region(config.region, whole)
     device = pick_device(config.device)
-    folder = output_folder(out, "explain")
+    folder = results_folder(out, "explain")
     files = {kind: folder / f"{name.stem[:_LONGEST_STEM]}-{kind}.png" for kind in _KINDS}
     for file in files.values():
         refuse_existing(file)
@@ -58,8 +58,7 @@ def explain(
         own = config.for_weights(each.imgsz, each.tile)
         results.append(_detect(each, pixels if own.tile else source, own))
         labels.append(f"{label} in tiles of {own.imgsz} px" if own.tile else f"{label} at {own.imgsz} px")
-    if unshown := [each.classes[i] for each in results for i in set(each.class_ids) if not can_show(each.classes[i])]:
-        notice(f"No installed font has the letters of {unshown[0]!r}, so the pictures give such classes by number.")
+    tell_of_missing_letters(each.classes[index] for each in results for index in set(each.class_ids))
     notes = [f"{name.name}, scores above {config.conf:g}"]
     pictures = {"detections": zoomed_detections(pixels, results, labels, region, notes)}
 
@@ -86,7 +85,7 @@ def explain(
     pictures |= _inner_pictures(pixels, window, seen, found, notes)
 
     for kind, picture in pictures.items():
-        write_atomically(files[kind], cv2.imencode(".png", picture)[1].tobytes())
+        write_atomically(files[kind], encode(picture, files[kind]))
     notice(f"Wrote {', '.join(files[kind].name for kind in pictures)} in {folder}")
     return [files[kind] for kind in pictures]
 

@@ -5,7 +5,7 @@ measures its labels and places its axes itself.
 """
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import matplotlib.style
@@ -18,6 +18,7 @@ from matplotlib.font_manager import FontProperties, get_font
 from matplotlib.transforms import IdentityTransform
 from numpy.typing import NDArray
 
+from fastuav.console import notice
 from fastuav.draw import font_file
 
 Picture = NDArray[np.uint8]
@@ -55,6 +56,11 @@ def font_of(text: str) -> FontProperties:
 def can_show(text: str) -> bool:
     font = get_font(str(font_of(text).get_file()))
     return all(font.get_char_index(ord(character)) for character in text if not character.isspace())
+
+
+def tell_of_missing_letters(classes: Iterable[str]) -> None:
+    if unshown := next((name for name in classes if not can_show(name)), None):
+        notice(f"No installed font has the letters of {unshown!r}, so the pictures give such classes by number.")
 
 
 def class_labels(classes: Sequence[str]) -> list[str]:

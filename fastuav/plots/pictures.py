@@ -13,7 +13,7 @@ from fastuav.data.files import write_atomically
 from fastuav.detections import Detections
 from fastuav.metrics.diagnosis import diagnose
 from fastuav.metrics.scores import Scores, describe_rules
-from fastuav.plots.chart import Picture, can_show
+from fastuav.plots.chart import Picture, tell_of_missing_letters
 from fastuav.plots.class_bars import ap_by_class
 from fastuav.plots.class_curves import f1_curves, precision_recall
 from fastuav.plots.confusion import confusion_matrix
@@ -30,8 +30,7 @@ def write_pictures(
     owner: str | None = None,
 ) -> None:
     """Draw what lies behind `scores`, which are those of `found` on `samples`. `save_picture` explains `owner`."""
-    if unshown := [name for name in classes if not can_show(name)]:
-        notice(f"No installed font has the letters of {unshown[0]!r}, so the pictures give such classes by number.")
+    tell_of_missing_letters(classes)
     diagnosis = diagnose(found, samples, scores)
     notes = [*notes, f"{scores.images:,} images: {describe_rules(scores)}"]
     pictures = {

@@ -10,6 +10,8 @@ from torch.nn import functional as F
 import fastuav
 from fastuav.config import ExplainConfig
 from fastuav.data.images import list_images, write_image
+from fastuav.data.load import load_dataset
+from fastuav.data.scenes import write_scenes
 from fastuav.detections import Detections
 from fastuav.engine import explain as engine
 from fastuav.errors import InputError
@@ -235,6 +237,12 @@ def test_no_file_is_overwritten(spotter, scenes, tmp_path):
     with pytest.raises(InputError, match="would be overwritten"):
         explain(spotter, image, tmp_path)
     assert list(tmp_path.iterdir()) == [mine] and mine.read_text() == "mine"
+
+
+def test_pictures_inside_a_data_set_are_not_taken_for_its_images(spotter, tmp_path):
+    write_scenes(tmp_path, {"train": 1, "val": 1}, 64)
+    explain(spotter, IMAGE, tmp_path / "images/val/figures")
+    assert len(load_dataset(tmp_path).splits["val"]) == 1
 
 
 def test_weights_that_are_not_numbers_are_refused(spotter, tmp_path):

@@ -10,7 +10,8 @@ import triton.language as tl
 from torch import Tensor
 
 from fastuav.kernels.launch import launch
-from fastuav.kernels.pixels import empty_map, pixel_rows
+from fastuav.kernels.maps import empty_map
+from fastuav.kernels.pixels import pixel_rows
 
 TILE = 1024
 
@@ -106,7 +107,7 @@ def _tiling(features: list[Tensor]) -> tuple[tuple[int], dict[str, int]]:
 
 def asff_forward(features: list[Tensor], logits: Tensor) -> Tensor:
     """The blend, in the dtype of the features."""
-    out = empty_map(features[0], features[0].shape)
+    out = empty_map(features[0])
     maps, strides = zip(*map(pixel_rows, features), strict=True)
     logits, logits_stride = pixel_rows(logits)
     grid, sizes = _tiling(features)
@@ -116,7 +117,7 @@ def asff_forward(features: list[Tensor], logits: Tensor) -> Tensor:
 
 def asff_backward(grad: Tensor, features: list[Tensor], logits: Tensor, of_features: bool = True) -> list[Tensor]:
     """The gradient of the logits and then, if asked, that of each feature."""
-    grads = [empty_map(tensor, tensor.shape) for tensor in [logits, *(features if of_features else [])]]
+    grads = [empty_map(tensor) for tensor in [logits, *(features if of_features else [])]]
     maps, strides = zip(*map(pixel_rows, features), strict=True)
     (grad, grad_stride), (logits, logits_stride) = pixel_rows(grad), pixel_rows(logits)
     grid, sizes = _tiling(features)

@@ -12,7 +12,8 @@ import triton.language as tl
 from torch import Tensor
 
 from fastuav.kernels.launch import launch
-from fastuav.kernels.pixels import dot_precision, empty_map, load_pixels
+from fastuav.kernels.maps import empty_map
+from fastuav.kernels.pixels import dot_precision, load_pixels
 
 BLOCK_PIXELS = 64
 COLUMN_TILE = 4096

@@ -11,7 +11,8 @@ from torch import Tensor
 from fastuav.kernels.asff import pick, softmax
 from fastuav.kernels.asff_weigh import column_tiling, dense, dot_sizes, load_columns, normalize, of_level
 from fastuav.kernels.launch import launch
-from fastuav.kernels.pixels import empty_map, load_pixels, pixel_rows
+from fastuav.kernels.maps import empty_map
+from fastuav.kernels.pixels import load_pixels, pixel_rows
 
 SPAN = 256
 """Pixels that share one partial sum of the convolutions' gradients."""
@@ -145,7 +146,7 @@ def weigh_backward(
     sums = sums.sum(0)
 
     grad, grad_stride = pixel_rows(grad)
-    grad_features = tuple(empty_map(feature, feature.shape) for feature in features)
+    grad_features = tuple(empty_map(feature) for feature in features)
     partials = logits.new_empty((triton.cdiv(sizes["pixels"], SPAN), *weight.shape))
     launch(
         _asff_spread_kernel,

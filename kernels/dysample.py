@@ -16,7 +16,8 @@ import triton.language as tl
 from torch import Tensor
 
 from fastuav.kernels.launch import launch
-from fastuav.kernels.pixels import empty_map, load_pixels, pixel_rows
+from fastuav.kernels.maps import empty_map
+from fastuav.kernels.pixels import load_pixels, pixel_rows
 
 BLOCK_CELLS = 16
 BLOCK_POINTS = 16

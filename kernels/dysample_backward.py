@@ -15,7 +15,8 @@ from torch import Tensor
 
 from fastuav.kernels.dysample import load_corners, output_pixel, weight_row
 from fastuav.kernels.launch import launch
-from fastuav.kernels.pixels import dot_precision, empty_map, load_pixels, pixel_rows
+from fastuav.kernels.maps import empty_map
+from fastuav.kernels.pixels import dot_precision, load_pixels, pixel_rows
 
 GATHER_TILE = 2048
 SCATTER_POINTS = 128
@@ -218,7 +219,7 @@ def dysample_backward(
             BLOCK_POINTS=SCATTER_POINTS,
         )
 
-    grad_x = empty_map(x, x.shape)
+    grad_x = empty_map(x)
     partials = positions.new_empty((triton.cdiv(cells, CONV_CELLS), rows * (channels + 1)))
     launch(
         _dysample_conv_backward_kernel,

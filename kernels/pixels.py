@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fastuav.kernels.maps import empty_map
+
 
 @triton.jit
 def load_pixels(ptr: tl.tensor, pixel: tl.tensor, stride: tl.tensor, channel: tl.tensor, mask: tl.tensor) -> tl.tensor:
@@ -28,8 +30,3 @@ def pixel_rows(x: Tensor) -> tuple[Tensor, int]:
     if spacing < 2**31 and all(size == 1 or stride == wanted for size, stride, wanted in strides):  # passed as int32
         return x, spacing
     return empty_map(x, (batch, channels, height, width)).copy_(x), channels
-
-
-def empty_map(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> Tensor:
-    """A channels-last map on the device of `like`, and in its dtype unless one is given."""
-    return torch.empty(shape, dtype=dtype or like.dtype, device=like.device, memory_format=torch.channels_last)

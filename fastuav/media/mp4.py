@@ -30,7 +30,7 @@ class Mp4Writer:
         rate = reader.rate.limit_denominator(10_000) / stride
         self._tick = Fraction(1, rate.numerator * math.ceil(30_000 / rate.numerator))
         self._frame_ticks = int(1 / (rate * self._tick))
-        self._path, self._start, self._last = path, first.time, -1
+        self._start, self._last = first.time, -1
         height, width = first.pixels.shape[:2]
         self._container = av.open(f"file:{path}", "w", "mp4", container_options={"movflags": "+faststart"})
         try:

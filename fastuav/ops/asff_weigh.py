@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from fastuav.ops.asff import asff_fuse_forward, in_one_dtype
-from fastuav.ops.batch_norm import can_fuse, empty_map, moments_of
+from fastuav.ops.batch_norm import can_fuse, moments_of
 from fastuav.ops.dispatch import opaque, use_triton
 from fastuav.ops.fusable import is_plain, is_pointwise
 
@@ -43,7 +43,7 @@ def weigh_and_fuse(
 
 
 def _fake_compress(features: list[Tensor], weight: Tensor) -> Tensor:
-    return empty_map(torch.cat(features), weight.size(1))
+    return with_channels(torch.cat(features), weight.size(1))
 
 
 @opaque(_fake_compress)
@@ -54,7 +54,7 @@ def _asff_compress(features: list[Tensor], weight: Tensor) -> Tensor:
 
 
 def _fake_logits(compressed: Tensor, norm: Tensor, head: Tensor, *_: Any) -> Tensor:
-    return empty_map(compressed.chunk(len(head))[0].float(), len(head))
+    return with_channels(compressed.chunk(len(head))[0].float(), len(head))
 
 
 @opaque(_fake_logits)
@@ -67,7 +67,7 @@ def _asff_logits(compressed: Tensor, norm: Tensor, head: Tensor, head_bias: Tens
 def _fake_backward(grad: Tensor, features: list[Tensor], saved: list[Tensor], eps: float) -> list[Tensor]:
     weight, _, _, head, logits = saved
     sums = logits.new_empty(len(head) + 3, head.size(1))
-    return [sums, logits.new_empty(weight.shape), *(empty_map(feature, feature.size(1)) for feature in features)]
+    return [sums, logits.new_empty(weight.shape), *(empty_map(feature) for feature in features)]
 
 
 @opaque(_fake_backward)

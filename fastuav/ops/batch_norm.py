@@ -28,11 +28,6 @@ def channels_last(x: Tensor) -> Tensor:
     return x.contiguous(memory_format=torch.channels_last)
 
 
-def empty_map(like: Tensor, channels: int) -> Tensor:
-    shape = like.shape[0], channels, *like.shape[2:]
-    return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=torch.channels_last)
-
-
 def check_norm(x: Tensor, norm: Norm) -> None:
     if x.ndim != 4:
         raise ValueError(f"a map must be (B, C, H, W); got {tuple(x.shape)}")

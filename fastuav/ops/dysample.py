@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
+from fastuav.kernels.maps import empty_map
 from fastuav.ops.bilinear import sample_on_grid, sample_rows
 from fastuav.ops.dispatch import exporting, opaque, use_triton
 
@@ -155,9 +156,7 @@ def _dysample_forward(
 
 
 def _fake_backward(grad: Tensor, x: Tensor, weight: Tensor, positions: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    from fastuav.kernels.pixels import empty_map
-
-    return empty_map(x, x.shape), positions.new_empty(weight.numel() + len(weight))
+    return empty_map(x), positions.new_empty(weight.numel() + len(weight))
 
 
 @opaque(_fake_backward)

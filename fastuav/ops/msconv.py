@@ -13,7 +13,6 @@ from fastuav.ops.batch_norm import (
     can_fuse,
     channels_last,
     check_norm,
-    empty_map,
     moments_of,
     normalize,
     unit_norm,
@@ -113,7 +112,10 @@ def _in_float32(x: Tensor) -> torch.autocast:
 def _fake_forward(branches: list[Tensor], *arguments: Any) -> list[Tensor]:
     fc1_weight = arguments[-1][0]
     batch, (hidden, joined) = branches[0].shape[0], fc1_weight.shape
-    return [empty_map(branches[0], joined), *(fc1_weight.new_empty(batch, size) for size in (joined, hidden, joined))]
+    return [
+        with_channels(branches[0], joined),
+        *(fc1_weight.new_empty(batch, size) for size in (joined, hidden, joined)),
+    ]
 
 
 @opaque(_fake_forward)
@@ -135,14 +137,14 @@ def _msconv_forward(
         pooled = msconv_pool(branches, norm, chunk_moments)
         hidden = F.linear(pooled, fc1_weight, fc1_bias).relu_()
         gate = F.linear(hidden, fc2_weight, fc2_bias).sigmoid_()
-    out = empty_map(branches[0], len(bias))
+    out = with_channels(branches[0], len(bias))
     msconv_forward(branches, norm, gate, out)
     return [out, pooled, hidden, gate]
 
 
 def _fake_backward(branches: list[Tensor], moments: Tensor, *arguments: Any) -> list[Tensor]:
     attention = arguments[-3]
-    return [*(p.new_empty(p.shape) for p in (moments, *attention)), *(empty_map(x, x.shape[1]) for x in branches)]
+    return [*(p.new_empty(p.shape) for p in (moments, *attention)), *(empty_map(x) for x in branches)]
 
 
 @opaque(_fake_backward)

@@ -7,12 +7,12 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
+from fastuav.kernels.maps import empty_map, with_channels
 from fastuav.ops.batch_norm import (
     Norm,
     can_fuse,
     channels_last,
     check_norm,
-    empty_map,
     moments_of,
     normalize,
     unit_norm,
@@ -121,7 +121,7 @@ def _empty_outputs(
     eps: float,
     tail_channels: int,
 ) -> list[Tensor]:
-    return [empty_map(x, channels) for channels in (x.shape[1], tail_channels) if channels]
+    return [with_channels(x, channels) for channels in (x.shape[1], tail_channels) if channels]
 
 
 @opaque(_empty_outputs)
@@ -142,7 +142,7 @@ def _norm_act_forward(
     return outputs
 
 
-@opaque(lambda x, moments, *_: (empty_map(x, x.shape[1]), torch.empty_like(moments)))
+@opaque(lambda x, moments, *_: (empty_map(x), torch.empty_like(moments)))
 def _norm_act_backward(
     x: Tensor,
     moments: Tensor,

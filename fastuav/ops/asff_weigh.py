@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
+from fastuav.kernels.maps import empty_map, with_channels
 from fastuav.ops.asff import asff_fuse_forward, in_one_dtype
 from fastuav.ops.batch_norm import can_fuse, moments_of
 from fastuav.ops.dispatch import opaque, use_triton

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
+from fastuav.kernels.maps import empty_map, with_channels
 from fastuav.ops.batch_norm import (
     Norm,
     can_fuse,

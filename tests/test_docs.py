@@ -13,9 +13,9 @@ import typer
 import fastuav
 from fastuav import cli
 from fastuav.config import TrainConfig
-from fastuav.data.images import read_image, write_image
+from fastuav.data.images import list_images, read_image, write_image
 from fastuav.models.registry import registered
-from tests.support.labels import SCENES, write_json, write_visdrone
+from tests.support.labels import HEIGHT, SCENES, WIDTH, write_json, write_visdrone
 from tests.support.oracle import save_checkpoint, ultralytics_model
 
 ROOT = Path(__file__).parents[1]
@@ -45,11 +45,13 @@ def short_training():
 
 
 @pytest.fixture(scope="module")
-def stand_ins(short_training, tmp_path_factory):
+def stand_ins(short_training, scenes, tmp_path_factory):
     home = tmp_path_factory.mktemp("reader")
     for split in "train", "val":
-        scenes = {f"{split}{stem}": rows for stem, rows in SCENES.items()}
-        write_visdrone(home / f"VisDrone/VisDrone2019-DET-{split}", scenes)
+        labels = {f"{split}{stem}": rows for stem, rows in SCENES.items()}
+        folder = write_visdrone(home / f"VisDrone/VisDrone2019-DET-{split}", labels)
+        for blank, scene in zip(list_images(folder / "images"), list_images(scenes / "images" / split), strict=False):
+            write_image(blank, read_image(scene, WIDTH)[:HEIGHT])
     val = shutil.copytree(home / "VisDrone/VisDrone2019-DET-val", home / "VisDrone2019-DET-val")
     detector = fastuav.Detector("ada-yolo")
     best = detector.train(home / "VisDrone", out=home / "runs/ada-yolo").best
@@ -60,7 +62,7 @@ def stand_ins(short_training, tmp_path_factory):
         save_checkpoint(ultralytics_model(name, 3), home / f"{name}.pt")
 
     pixels = read_image(next((val / "images").iterdir()), 720).repeat(2, axis=0)[:448]
-    for name in "photo.jpg", "flight/1.jpg", "more/a/1.jpg", "val/1.jpg", "mosaic.tif":
+    for name in "photo.jpg", "flight/1.jpg", "more/a/1.jpg", "new/images/1.jpg", "val/1.jpg", "mosaic.tif":
         (home / name).parent.mkdir(parents=True, exist_ok=True)
         write_image(home / name, pixels if name == "photo.jpg" else pixels[:96, :96])
     categories = [{"id": place, "name": name} for place, name in enumerate(detector.classes)]

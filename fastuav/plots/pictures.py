@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from PIL import Image, PngImagePlugin
+from PIL import Image, JpegImagePlugin, PngImagePlugin
 
 from fastuav.console import notice
 from fastuav.data.dataset import Sample
@@ -74,9 +74,11 @@ def _encode(picture: Picture, suffix: str, comment: str) -> bytes:
 
 
 def _comment(path: Path) -> str | None:
+    # Not Image.open, which Ultralytics replaces by one that installs a package when a file is no image.
+    read = JpegImagePlugin.JpegImageFile if path.suffix == ".jpg" else PngImagePlugin.PngImageFile
     try:
-        with Image.open(path) as image:
+        with read(path) as image:
             comment = image.info.get("comment")
-    except OSError:
+    except (OSError, SyntaxError):  # the second is Pillow's word for another format
         return None
     return comment.decode("latin-1") if isinstance(comment, bytes) else comment

@@ -44,6 +44,7 @@ def test_the_wheel_holds_every_module_even_from_a_copy_without_links(pytestconfi
     python("import setuptools.build_meta as backend; backend.build_wheel('dist')", cwd=tmp_path)
     with zipfile.ZipFile(next((tmp_path / "dist").glob("*.whl"))) as wheel:
         assert {name for name in wheel.namelist() if name.endswith(".py")} == set(modules(root))
+        assert "fastuav/weights/ada-yolo-thermal.safetensors" in wheel.namelist()
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """Times one case."""
 
+import contextlib
+import io
 import re
 import statistics
 import subprocess
@@ -48,7 +50,8 @@ def time_network(name, classes, batch, pixels, data, folder):
     detector, gflops = fastuav.Detector(here / "random.safetensors"), count_gflops(model, width)
     predicted = batch / statistics.median(sample_seconds(lambda: detector.predict([pixels] * batch, batch=batch)))
     # An epoch is one batch. Training images are square, and a step is three times the forward pass's arithmetic.
-    run = detector.train(data, out=here, batch=batch, epochs=20 if ON_GPU else 3, val=False, plots=False)
+    with contextlib.redirect_stderr(io.StringIO()):
+        run = detector.train(data, out=here, batch=batch, epochs=20 if ON_GPU else 3, val=False, plots=False)
     trained = batch / min(row["seconds"] for row in run.history)
     peak = torch.cuda.max_memory_allocated() / 2**20 if ON_GPU else peak_mib("/proc/self/status")
     return predicted, predicted * gflops * height / width, trained, trained * gflops * 3, peak

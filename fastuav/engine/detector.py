@@ -25,7 +25,6 @@ from fastuav.models.yolo import YOLO, create_model
 from fastuav.runtime.devices import pick_device
 from fastuav.training.run import Callback, Run
 from fastuav.training.train import resume, train
-from fastuav.weights.shipped import locate
 from fastuav.weights.weights import Weights
 
 
@@ -39,11 +38,11 @@ class Detector:
 
     def __init__(self, model: str | Path = "ada-yolo") -> None:
         self._weights: Weights | None = None
-        self._file: Path | None = None
+        self._file: str | Path | None = None
         self._predictor: tuple[object, Predictor] | None = None
         self._lent: _Snapshot | None = None
         if model in SHIPPED:
-            self._load(locate(model))
+            self._load(model)
         elif Path(model).suffix or Path(model).name != str(model) or Path(model).is_file():
             self._load(Path(model))
         else:
@@ -52,7 +51,7 @@ class Detector:
     def __repr__(self) -> str:
         return f"Detector({str(self._file or self.name)!r})"
 
-    def _load(self, file: Path) -> None:
+    def _load(self, file: str | Path) -> None:
         self._weights, self._file, self._predictor, self._lent = Weights.load(file), file, None, None
         self.name = self._weights.model.architecture.name
 

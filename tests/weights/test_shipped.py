@@ -9,6 +9,7 @@ def test_the_shipped_weights_are_small_and_open_by_name(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert all(locate(name).stat().st_size < 7e6 for name in SHIPPED)
     detector = fastuav.Detector("ada-yolo-thermal")
+    assert repr(detector) == "Detector('ada-yolo-thermal')"  # as figures are titled, with no path of the installation
     assert (detector.name, detector.classes) == ("ada-yolo", ("Person", "Car", "Bicycle", "OtherVehicle"))
 
 

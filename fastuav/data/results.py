@@ -1,6 +1,7 @@
 """Reading any tool's predictions from VisDrone result files or a COCO results JSON."""
 
 import json
+from array import array
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -98,11 +99,11 @@ def _read_json(path: Path, dataset: Dataset, samples: Sequence[Sample]) -> _Stat
         ) from None
     if not isinstance(records, list):
         raise InputError(f"{path} is not a COCO results file; give a list of {_COCO_RECORD}")
-    ids, numbers, categories = [], [], []
+    ids, categories, numbers = [], [], array("d")  # a list for each record would keep the garbage collector busy
     for row, record in enumerate(records):
         try:
             left, top, width, height = record["bbox"] if isinstance(record["bbox"], list) else []
-            numbers.append([float(value) for value in (left, top, width, height, record["score"])])
+            numbers.extend(map(float, (left, top, width, height, record["score"])))
             ids.append(_key(record["image_id"]))
             categories.append(_key(record["category_id"]))
         except (KeyError, OverflowError, TypeError, ValueError):
@@ -123,7 +124,11 @@ def _read_json(path: Path, dataset: Dataset, samples: Sequence[Sample]) -> _Stat
         kinds = {type(record["image_id"]) for record in records}, {type(sample.image_id) for sample in samples}
         likelier_first = (by_name, by_id) if str in kinds[0] - kinds[1] else (by_id, by_name)
         index = max(likelier_first, key=lambda index: len(index.keys() & ids))
-    images = np.array([_only(index, key, place(row), samples) for row, key in enumerate(ids)], np.int64)
+    image_of: dict[str, int] = {}
+    for row, key in enumerate(ids):
+        if key not in image_of:
+            image_of[key] = _only(index, key, place(row), samples)
+    images = np.array([image_of[key] for key in ids], np.int64)
     table = np.array(numbers).reshape(-1, 5)
     require(np.isfinite(table).all(axis=1), "the box and the score must be finite; fix or remove the record")
     return _Stated(image=images, xywh=table[:, :4], scores=table[:, 4], categories=categories, require=require)

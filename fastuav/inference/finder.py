@@ -10,9 +10,9 @@ import numpy as np
 from fastuav.config import PredictConfig
 from fastuav.console import notice
 from fastuav.detections import Detections
-from fastuav.inference.network import Rules
 from fastuav.inference.predictor import Predictor
 from fastuav.media.frames import Frame, Image, load_frame
+from fastuav.ops.find_boxes import Rules
 from fastuav.runtime.devices import pick_device
 from fastuav.weights.weights import Weights
 

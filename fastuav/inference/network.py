@@ -24,8 +24,6 @@ from fastuav.ops.packed_conv import PackedConv, can_pack
 from fastuav.runtime.devices import autocast, pick_dtype
 from fastuav.runtime.doctor import check_kernels_once
 
-__all__ = ["Network", "Rules"]
-
 _CARD_LOCKS: dict[torch.device, threading.Lock] = {}
 
 

@@ -11,10 +11,11 @@ from torch import Tensor
 from fastuav.config import DetectConfig
 from fastuav.data.images import resize, scaled_size
 from fastuav.detections import Detections
-from fastuav.inference.network import Network, Rules
+from fastuav.inference.network import Network
 from fastuav.inference.seams import merge
 from fastuav.inference.tiles import Grid, tile_grid
 from fastuav.media.frames import Frame
+from fastuav.ops.find_boxes import Rules
 from fastuav.weights.weights import Weights
 
 _T = TypeVar("_T")

@@ -15,9 +15,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastuav.inference.network import Rules
 from fastuav.inference.tiles import Grid
 from fastuav.ops.box_pairs import touching_pairs
+from fastuav.ops.find_boxes import Rules
 
 _DOUBT_PIXELS = 4.0  # how far a box may lie outside its core, or a fragment stop short of its seam,
 _CORE_SHARE, _CUT_SHARE = 0.1, 0.05  # plus these shares of its size

@@ -17,7 +17,6 @@ from fastuav.data.files import results_folder
 from fastuav.data.images import scaled_size
 from fastuav.data.load import evaluation_split, load_dataset
 from fastuav.detections import Detections
-from fastuav.inference.network import Rules
 from fastuav.inference.predictor import Predictor
 from fastuav.media.ahead import ahead
 from fastuav.media.frames import Frame
@@ -25,6 +24,7 @@ from fastuav.metrics.protocols import PROTOCOLS
 from fastuav.metrics.score import score
 from fastuav.metrics.scores import Scores
 from fastuav.models.info import count_gflops, count_parameters
+from fastuav.ops.find_boxes import Rules
 from fastuav.runtime.devices import describe, pick_device
 from fastuav.runtime.team import Team
 from fastuav.weights.weights import Weights

@@ -13,8 +13,9 @@ from fastuav import Detector, use_backend
 from fastuav.config import ValConfig
 from fastuav.data.load import load_dataset
 from fastuav.inference import network, val
-from fastuav.inference.network import Network, Rules
+from fastuav.inference.network import Network
 from fastuav.nn import sparse_head
+from fastuav.ops.find_boxes import Rules
 from fastuav.ops.letterbox import Placement, letterbox
 from fastuav.ops.nms import detect
 from fastuav.runtime.team import Team

@@ -8,11 +8,11 @@ import torch
 from fastuav import Detector
 from fastuav.config import PredictConfig
 from fastuav.inference import predictor as predictor_module
-from fastuav.inference.network import Rules
 from fastuav.inference.predictor import Predictor
 from fastuav.inference.seams import merge
 from fastuav.inference.tiles import tile_grid
 from fastuav.media.frames import Frame
+from fastuav.ops.find_boxes import Rules
 from fastuav.weights.weights import Weights
 
 RULES = Rules(0.25, 0.7, False, None)

@@ -1,9 +1,9 @@
-"""Draws the two diagrams of docs/architecture.md. Run it from the repository's root."""
-
-from pathlib import Path
+"""The paths of a training batch and of a frame through the code."""
 
 from matplotlib.figure import Figure
 from matplotlib.patches import FancyBboxPatch
+
+from docs.figures.files import save_diagram
 
 Stage = tuple[str, str, str]
 """A title, what it does, and where its code is."""
@@ -44,7 +44,12 @@ _WIDTH, _HEIGHT, _GAP, _ROW = 2.1, 1.1, 0.35, 1.9  # inches
 _FILLS = "#eef2f7", "#e3f3e8", "#fdf3e1"
 
 
-def draw(rows: dict[str, list[Stage]], path: Path) -> None:
+def draw() -> None:
+    save_diagram(_diagram(BATCH), "batch-path")
+    save_diagram(_diagram(FRAME), "frame-path")
+
+
+def _diagram(rows: dict[str, list[Stage]]) -> Figure:
     width, height = max(map(len, rows.values())) * (_WIDTH + _GAP), len(rows) * _ROW - 0.25
     figure = Figure(figsize=(width, height))
     axes = figure.add_axes((0, 0, 1, 1), xlim=(0, width), ylim=(height, 0))
@@ -68,9 +73,4 @@ def draw(rows: dict[str, list[Stage]], path: Path) -> None:
                 axes.plot([end, end, 0.4], [top - _ROW + _HEIGHT, top - 0.5, top - 0.5], color="#667788", lw=1)
                 axes.annotate("", (0.4, top), (0.4, top - 0.5), arrowprops=arrow)
             end = left + _WIDTH / 2
-    figure.savefig(path, dpi=90)
-
-
-if __name__ == "__main__":
-    draw(BATCH, Path("docs/figures/batch-path.png"))
-    draw(FRAME, Path("docs/figures/frame-path.png"))
+    return figure

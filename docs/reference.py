@@ -44,7 +44,6 @@ SECTIONS = {
         "data.dataset.Dataset",
         "data.dataset.Sample",
         "training.run.Run",
-        "cli.main",
     ],
     "Ultralytics": ["patch", "add_layers"],
     "Ops": [
@@ -56,9 +55,11 @@ SECTIONS = {
         "ops.norm_act_group.norm_act_group",
         "ops.convolve.convolve",
         "ops.letterbox.letterbox",
+        "ops.letterbox.Letterbox",
         "ops.mosaic.mosaic",
         "ops.find_boxes.find_boxes",
         "ops.nms.detect",
+        "ops.nms.NMSConfig",
     ],
 }
 """Import paths below `fastuav`."""
@@ -68,11 +69,15 @@ MEMBERS = {
     "BoxLoss": "forward",
     "Conv": "forward",
     "Dataset": "classes category_ids splits protocol",
+    "Letterbox": "original resized canvas restore",
     "Run": "folder best last history",
     "Sample": "path width height boxes_xyxy class_ids ignored_xyxy",
     "YOLO": "strides features fit_to",
 }
 """What to show of the classes whose other members are internal."""
+
+INHERITED = {"fastuav.nn.conv.Conv": "fastuav.nn.conv.ConvNorm"}
+"""Classes that take their base class's arguments."""
 
 _LINE_LENGTH = 100
 Definition = ast.FunctionDef | ast.ClassDef
@@ -83,13 +88,7 @@ def api_page() -> str:
         "# Python API",
         "Built from the docstrings by `python -m docs.reference`. A method's `**options` are those of its"
         " [command](commands.md).",
-        _table(
-            ["Topic", "Names"],
-            [
-                [f"[{title}](#{title.lower().replace(' ', '-')})", ", ".join(map(_link, paths))]
-                for title, paths in SECTIONS.items()
-            ],
-        ),
+        _table(["Topic", "Names"], [[title, ", ".join(map(_link, paths))] for title, paths in SECTIONS.items()]),
     ]
     for title, paths in SECTIONS.items():
         blocks.append(f"## {title}")
@@ -128,21 +127,27 @@ def _class(path: str, node: ast.ClassDef) -> Iterator[str]:
 
     methods = {each.name: each for each in node.body if isinstance(each, ast.FunctionDef)}
     bases = ", ".join(map(ast.unparse, node.bases))
-    if "__init__" in methods:
-        yield _signature(f"class fastuav.{path}", methods["__init__"])
+    if constructor := _constructor(f"fastuav.{path}"):
+        yield _signature(f"class fastuav.{path}", constructor)
     else:
         yield f"```py\nclass fastuav.{path}{f'({bases})' * bool(bases)}\n```"
     yield _markdown(ast.get_docstring(node))
 
     properties = {name: each for name, each in methods.items() if _is_decorated(each, "property")}
-    rows = [[name, kind, text] for name, kind, text in _attributes(node, methods) if text or node.name in MEMBERS or kind]
-    rows += [[name, ast.unparse(each.returns), ast.get_docstring(each)] for name, each in properties.items()]
+    rows = [row for row in _attributes(node, methods) if any(row[1:]) or node.name in MEMBERS]
+    rows += [(name, ast.unparse(each.returns), ast.get_docstring(each)) for name, each in properties.items()]
     if rows := [[f"`{name}`", kind and f"`{kind}`", _markdown(text)] for name, kind, text in rows if shown(name)]:
         yield _table(["Attribute", "Type", "Meaning"], rows)
     for name, method in methods.items():
         if shown(name) and name not in properties and ast.get_docstring(method):
             yield f"#### `{node.name}.{name}`"
             yield from _function(f"{node.name}.{name}" if _is_decorated(method, "classmethod") else name, method)
+
+
+def _constructor(path: str) -> ast.FunctionDef | None:
+    """A class's `__init__`, or that of the base class that `INHERITED` names."""
+    body = _find(INHERITED.get(path, path)).body
+    return next((each for each in body if isinstance(each, ast.FunctionDef) and each.name == "__init__"), None)
 
 
 def _attributes(node: ast.ClassDef, methods: dict[str, ast.FunctionDef]) -> Iterator[tuple[str, str, str]]:
@@ -234,8 +239,8 @@ def _parameter_rows(command: Any) -> Iterator[list[str]]:
 
 
 def _markdown(text: str | None) -> str:
-    """Escape what Markdown would take for emphasis or a tag, outside code spans."""
-    return re.sub(r"(`[^`]*`)|[*<]", lambda match: match[1] or f"\\{match[0]}", text or "")
+    """Escape what Markdown would take for emphasis or a tag, outside code spans and indented code."""
+    return re.sub(r"(`[^`]*`|\n {4}.*)|[*<]", lambda match: match[1] or f"\\{match[0]}", text or "")
 
 
 def _table(headings: list[str], rows: list[list[str]]) -> str:

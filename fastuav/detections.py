@@ -59,6 +59,7 @@ class Detections:
     track_ids: NDArray[np.int64] | None = field(default=None, metadata=_PER_BOX)
     """(N,) with `track`, each object's id, from 1 in each video, or -1 for a box of no track."""
     classes: tuple[str, ...] = ()
+    """All the detector's class names, in the order of their ids."""
     category_ids: tuple[int | str, ...] = ()
     """Each class's id in the labels that the detector was trained on."""
     path: Path | None = None
@@ -68,18 +69,19 @@ class Detections:
     size: tuple[int, int] | None = None
     """The image's (width, height)."""
     frame: int | None = None
-    """Its number in its video, from 0."""
+    """The frame's number in its video, from 0."""
     time: float | None = None
     """Seconds since the video's first frame."""
     track_counts: dict[str, int] | None = None
     """With `track`, how many objects of each class its video has shown up to this frame. Largest first."""
     live: bool = False
-    """Whether frames were passed over as needed to keep up with their source."""
+    """Whether the source is live, so that frames are dropped to keep up with it."""
     load_image: Callable[[], NDArray[np.uint8] | None] | None = None
     """Gives the image, or None once it is gone, so that a result need not hold its pixels."""
     load_preview: Callable[[], NDArray[np.uint8]] | None = None
     """Gives a shrunken image to draw on, where the image is an orthomosaic that is too large for that."""
     load_georeference: Callable[[], Georeference] | None = None
+    """Reads `georeference`."""
     with_positions: bool = False
     """Whether records and tables have columns for the boxes' and the drone's positions."""
 
@@ -104,7 +106,7 @@ class Detections:
 
     @classmethod
     def concatenate(cls, parts: Sequence[Self]) -> Self:
-        """The boxes of all `parts`. Everything else is the first one's."""
+        """Join the boxes of all `parts`. The other attributes are those of the first."""
         joined: dict[str, Any] = {
             name: np.concatenate([getattr(part, name) for part in parts]) for name in parts[0]._per_box()
         }
@@ -131,14 +133,14 @@ class Detections:
 
     @property
     def georeference(self) -> Georeference:
-        """Read from the file, or from a video's .SRT file, when it is first needed."""
+        """`drone_lonlat`, and in `missing` why there are no positions. Read on first use from the tags or .SRT file."""
         if self.load_georeference:
             return self.load_georeference()
         return Georeference(None, missing="arrays, cameras and URLs have no georeference; predict on the file itself")
 
     @property
     def lonlat(self) -> NDArray[np.float64] | None:
-        """`locate` of the boxes' centres."""
+        """(N, 2) longitude and latitude of the boxes' centres; see `locate`."""
         return self.locate(self.xyxy.reshape(-1, 2, 2).mean(axis=1, dtype=np.float64))
 
     def locate(self, points: ArrayLike) -> NDArray[np.float64] | None:
@@ -251,7 +253,7 @@ class Detections:
     def to_coco(
         self, image_id: int | str | None = None, category_ids: Sequence[int | str] | None = None
     ) -> list[dict[str, Any]]:
-        """Its part of a COCO results file. The image's id defaults to its file's stem, or STEM/FRAME in a video."""
+        """Records for a COCO results file. `image_id` defaults to the file's stem, or STEM/FRAME in a video."""
         if image_id is None:
             image_id = frame_id(self.path.stem if self.path else "image", self.frame)
         return [
@@ -261,7 +263,7 @@ class Detections:
         ]
 
     def to_visdrone(self, category_ids: Sequence[int | str] | None = None) -> str:
-        """Its VisDrone result file, or a frame's rows of a video's: those start with its number from 1 and the id."""
+        """The text of a VisDrone result file. In a video, rows start with the frame, from 1, and the track id."""
         names = [name.casefold() for name in self.classes]
         if category_ids is None and set(names) <= set(VISDRONE_CLASSES):
             # Weights that were trained on a converted copy of VisDrone number its classes in another way.
@@ -273,7 +275,7 @@ class Detections:
         )
 
     def to_mot(self) -> str:
-        """Its rows of a MOTChallenge file, whose frames count from 1. Boxes of no track are left out."""
+        """This frame's rows of a MOTChallenge file, whose frames count from 1. Boxes of no track are left out."""
         if self.track_ids is None or self.frame is None:
             raise InputError("MOT rows need track ids and a frame number; predict with track=True")
         return "".join(
@@ -282,7 +284,7 @@ class Detections:
         )
 
     def to_yolo(self, scores: bool = False) -> str:
-        """Its YOLO label file: the class, then the centre and size as shares of the image's, then perhaps the score."""
+        """The text of a YOLO label file: the class id, the normalised centre and size, and with `scores` the score."""
         if self.size is None:
             raise InputError(
                 "YOLO rows are fractions of the image's size; make the Detections with size=(width, height)"

@@ -40,13 +40,13 @@ from fastuav.training.train import IN_MEMORY, resume, train
 
 
 class Detector:
-    """A model name such as "ada-yolo", ready to train, or weights, ready to use or to train further.
+    """Trains, validates, predicts and exports. `model` is one of:
 
-    Weights are a file of ours, a YOLOv8 or YOLO11 `.pt` file, or the shipped "ada-yolo-thermal". A network from
-    `create_model` goes with its `classes`, and the `imgsz`, `tile`, `bands` and `value_range` that it was trained with.
-    A `Loader`'s `classes` bring these along.
-
-    An `.onnx` file that `export` wrote is weights too, for `predict`, `stream`, `val` and `info`.
+    - a model name, such as "ada-yolo" (the default) or "yolov8n+p2", to train from random weights;
+    - weights: a `.safetensors` file of ours, a YOLOv8 or YOLO11 `.pt` file, or the shipped "ada-yolo-thermal";
+    - an `.onnx` file that `export` wrote, for `predict`, `stream`, `val` and `info` only;
+    - a network from `create_model`. Give its class names as `classes`, and the `imgsz`, `tile`, `bands` and
+      `value_range` that it was trained with as keywords. `Loader.classes` carries those four with it.
 
     Each method takes its command's options as keyword arguments: `--box-loss siou` is `box_loss="siou"`.
     """
@@ -119,6 +119,7 @@ class Detector:
 
     @property
     def classes(self) -> tuple[str, ...]:
+        """The class names, in the order of their ids."""
         return (self._exported or self._trained).classes
 
     @needs("data", 'the data set, as in train("data.yaml"); to resume, use Detector.resume("runs/NAME")')
@@ -131,7 +132,9 @@ class Detector:
         criterion: nn.Module | str | None = None,
         **options: Any,
     ) -> Run:
-        """Train in a new run folder, from this detector's weights if it has any. It then holds the run's best.
+        """Train in a new run folder, from this detector's weights if it has any, and then load the best epoch.
+
+        Returns the `Run`, with its `folder`, the weights files `best` and `last`, and the `history` of its epochs.
 
         Each of `callbacks` is called after every epoch, with the run and that epoch's row of metrics.csv. `criterion`
         is a loss of your own, or the name that it is registered under.
@@ -161,7 +164,10 @@ class Detector:
         callbacks: Sequence[Callback] = (),
         criterion: nn.Module | None = None,
     ) -> Self:
-        """Finish a run that was stopped, and return its best detector."""
+        """Continue the run in `folder` from its last finished epoch, and return a detector of its best one.
+
+        `data` is the data set's path, if it has moved. Pass `callbacks` and an unregistered `criterion` again.
+        """
         return cls(resume(folder, data, device, callbacks, criterion).best)
 
     def save(self, path: str | Path) -> Path:
@@ -183,6 +189,8 @@ class Detector:
     def predict(self, source: Source, *, out: str | Path | None = None, **options: Any) -> list[Detections]:
         """Find objects in files, folders, patterns, videos, cameras, streams, BGR arrays, PIL images or tensors.
 
+        Returns one `Detections` for each image or frame. `detector(source)` does the same.
+
         Files are written only if `out` or `format` is given. With `track=True`, calls on one image each continue the
         same tracks, and any other source starts its own.
         """
@@ -191,7 +199,7 @@ class Detector:
     __call__ = predict
 
     def stream(self, source: Source, *, out: str | Path | None = None, **options: Any) -> Results:
-        """`predict`, one result at a time."""
+        """Like `predict`, but a generator of `Detections`, so that long videos and cameras take constant memory."""
         return self._results(source, out, options, progress=False)
 
     def _results(self, source: Source, out: str | Path | None, options: dict[str, Any], progress: bool) -> Results:
@@ -220,7 +228,7 @@ class Detector:
     def explain(
         self, image: str | Path | np.ndarray | PIL.Image.Image, *, out: str | Path | None = None, **options: Any
     ) -> list[Path]:
-        """Draw what the network does with one image, and return the pictures' files."""
+        """Plot one image's detections, class heat maps, ASFF weights and DySample points. Returns the files."""
         from fastuav.experiments.explain import explain
 
         config = ExplainConfig.from_options(options)
@@ -230,7 +238,10 @@ class Detector:
 
     @torch_defaults()
     def info(self, classes: int | None = None, *, imgsz: int = 640) -> dict[str, Any]:
-        """The network's size, and its cost at `imgsz`. For a model name, `classes` is their number; 10 by default."""
+        """What `fastuav info --json` prints, such as `parameters`, and `gflops` for a square image of `imgsz`.
+
+        For a model name, `classes` is the number of classes; 10 by default.
+        """
         imgsz = NetworkConfig(imgsz=imgsz).imgsz or 640
         weights = self._exported or self._weights
         if weights is None:

@@ -9,8 +9,11 @@ from unittest import mock
 import av
 import pytest
 import typer
+from PIL import Image
 
 import fastuav
+from docs import reference
+from docs.figures import speed as speed_chart
 from fastuav import cli
 from fastuav.data.images import list_images, read_image, write_image
 from fastuav.experiments import speed
@@ -109,3 +112,20 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", prose(target), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in headings], name
+
+
+@pytest.mark.parametrize("page", reference.PAGES, ids=lambda page: page.name)
+def test_the_reference_is_up_to_date(page):
+    assert page.read_text(encoding="utf-8") == reference.PAGES[page](), "run: python -m docs.reference"
+
+
+def test_the_reference_has_every_public_name_and_every_op_that_the_manual_shows():
+    text = "".join(page.read_text(encoding="utf-8") for page in PAGES if page.name != "CHANGELOG.md")
+    ops = re.findall(r"fastuav\.ops\.(?:\w+\.)?(\w+)", text)
+    listed = re.findall(r"^### `(\w+)`", (ROOT / "docs/api.md").read_text(encoding="utf-8"), re.MULTILINE)
+    assert {*fastuav.__all__, *fastuav.ops.__all__, *ops} - {"ops"} <= set(listed)
+
+
+def test_the_speed_chart_shows_the_figures_of_the_benchmarks_page():
+    with Image.open(ROOT / "docs/figures/speed.png") as chart:
+        assert chart.info["Description"] == str(speed_chart.ratios()), "run: python -m docs.figures --only speed"

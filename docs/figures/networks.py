@@ -31,8 +31,8 @@ def _diagram(name: str) -> Figure:
     axes = figure.add_axes((0, 0, 1, 1), xlim=(0, 10), ylim=(5.35, 0.15))
     axes.set_axis_off()
     axes.text(0.15, 0.42, "{}: {}".format(*TITLES[name]), size=13, weight="bold", va="center")
-    axes.text(9.85, 0.42, "added to YOLOv8", size=9, ha="right", va="center", bbox={"fc": _ADDED, "ec": "none"})
-    titles = {_BACKBONE: "Backbone", _UP: "Neck, top-down", _DOWN: "Neck, bottom-up", _HEAD: "Boxes, scores"}
+    axes.text(9.85, 0.42, "not in YOLOv8", size=9, ha="right", va="center", bbox={"fc": _ADDED, "ec": "none"})
+    titles = {_BACKBONE: "Backbone", _UP: "Neck, upsampling", _DOWN: "Neck, downsampling", _HEAD: "Boxes, scores"}
     for x, title in (titles | ({_ASFF: "Fusion"} if network.asff else {})).items():
         axes.text(x, 0.88, title, size=10, style="italic", color="#444444", ha="center", va="center")
 

@@ -21,18 +21,20 @@ from fastuav.inference.config import PredictConfig
 from fastuav.inference.tiling import tile_grid
 from tests.support.survey import Pose, metres_from, write_photo
 
-WEIGHTS, CONF = "ada-yolo-thermal", 0.4
+WEIGHTS = "ada-yolo-thermal"
+THRESHOLDS = {"conf": 0.3, "iou": 0.5}
+"""docs/architecture.md states these."""
 
 
 def detections(val: Path) -> None:
     """A square cut from each of three images, after predicting on the whole."""
-    side, panels, detector = 400, [], fastuav.Detector(WEIGHTS)
+    side, panels, detector = 480, [], fastuav.Detector(WEIGHTS)
     for name, corner in {
-        "1_60_30_0_00008": (70, 60),
-        "1_90_50_0_04916": (0, 20),
-        "0_100_70_0_08234": (185, 100),
+        "1_60_30_0_00008": (40, 30),
+        "1_90_80_0_05034": (0, 0),
+        "0_100_70_0_08234": (150, 32),
     }.items():
-        [found] = detector.predict(val / f"{name}.jpg", conf=CONF)
+        [found] = detector.predict(val / f"{name}.jpg", **THRESHOLDS)
         moved = replace(found, xyxy=found.xyxy - np.tile(corner, 2), size=(side, side))
         centres = moved.xyxy.reshape(-1, 2, 2).mean(axis=1)
         pixels = found.image()[corner[1] :, corner[0] :][:side, :side]
@@ -43,10 +45,10 @@ def detections(val: Path) -> None:
 def tiles(val: Path) -> None:
     """One image at a size that it does not fit: shrunk, and in tiles."""
     side, path, detector = 288, val / "1_60_30_0_00147.jpg", fastuav.Detector(WEIGHTS)
-    shrunk, tiled = (detector.predict(path, imgsz=side, tile=tile, conf=CONF)[0] for tile in (False, True))
+    shrunk, tiled = (detector.predict(path, imgsz=side, tile=tile, **THRESHOLDS)[0] for tile in (False, True))
     pixels, (width, height) = tiled.image()[..., ::-1], tiled.size
     small = cv2.resize(pixels, None, fx=side / width, fy=side / width)
-    figure = Figure(figsize=(10, 4.3), layout="constrained")
+    figure = Figure(figsize=(10, 4.25), layout="constrained")
     panels = zip(figure.subplots(1, 2), (small, pixels), (shrunk, tiled), ("", " --tile"), strict=True)
     for axes, image, found, option in panels:
         axes.imshow(image, extent=(0, width, height, 0), interpolation="nearest")
@@ -54,7 +56,10 @@ def tiles(val: Path) -> None:
         axes.set_axis_off()
         for box, class_id in zip(found.xyxy, found.class_ids, strict=True):
             _rectangle(axes, np.add(box, (-1, -1, 1, 1)), fill=False, color=_colour(class_id), lw=1.2, zorder=3)
-    for window in tile_grid(width, height, side, PredictConfig.overlap).windows:
+    windows = tile_grid(width, height, side, PredictConfig.overlap).windows
+    _rectangle(figure.axes[1], windows[0], fill=False, edgecolor="#7fe0ff", lw=3.5, clip_on=False)
+    figure.axes[1].text(10, 26, "one tile", color="#b8efff", size=12, weight="bold")
+    for window in windows:
         _rectangle(figure.axes[1], window, facecolor="#40c8ff18", edgecolor="#7fe0ff", lw=1)
     save_photo(render(figure, dpi=130), "tiles")
 
@@ -62,7 +67,7 @@ def tiles(val: Path) -> None:
 def explain(val: Path) -> None:
     """Three of `explain`'s pictures, only made smaller."""
     with tempfile.TemporaryDirectory() as folder:
-        files = fastuav.Detector(WEIGHTS).explain(val / "1_90_60_0_04943.jpg", out=folder, conf=CONF)
+        files = fastuav.Detector(WEIGHTS).explain(val / "1_90_60_0_04943.jpg", out=folder, **THRESHOLDS)
         for file, (kind, side) in zip(
             files[1:], {"heat-maps": 1400, "asff": 1200, "dysample": 900}.items(), strict=True
         ):
@@ -84,7 +89,7 @@ def survey_map(val: Path) -> None:
             write_photo(Path(folder) / f"{number}.jpg", tags, pose.view(scene, metres))
         figure = Figure(figsize=(10, 4.5), layout="constrained")
         for axes, unique in zip(figure.subplots(1, 2, sharey=True), (False, True), strict=True):
-            photos = detector.predict(folder, imgsz=size[0], conf=CONF, unique=unique)
+            photos = detector.predict(folder, imgsz=size[0], **THRESHOLDS, unique=unique)
             axes.imshow(scene[..., ::-1], extent=(0, width, -height, 0))
             for found in photos:
                 colours = [_colour(class_id) for class_id in found.class_ids]
@@ -102,10 +107,10 @@ def survey_map(val: Path) -> None:
 
 def tracks(val: Path) -> None:
     """Three frames of a simulated camera that sways, turns and jerks over one image."""
-    size, shown = (384, 320), (5, 20, 35)
+    size, shown = (416, 320), (2, 12, 22)
     no_labels = [np.zeros((0, 6))] * (max(shown) + 1)
-    clip = film(read_image(val / "1_60_30_0_00008.jpg"), no_labels, size, np.random.default_rng(1))
-    results = fastuav.Detector(WEIGHTS).predict(clip.images, imgsz=size[0], track=True)
+    clip = film(read_image(val / "0_80_50_0_06963.jpg"), no_labels, size, np.random.default_rng(1))
+    results = fastuav.Detector(WEIGHTS).predict(clip.images, imgsz=size[0], track=True, **THRESHOLDS)
     panels = [results[frame][results[frame].track_ids > 0].draw() for frame in shown]
     for panel, frame in zip(panels, shown, strict=True):
         label = render_text(f"frame {frame}", 14, (255, 255, 255), (0, 0, 0))

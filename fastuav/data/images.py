@@ -33,7 +33,7 @@ _FLIPS = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}
 
 
 def read_image(path: str | Path, long_side: int | None = None, rendering: Rendering = AUTO) -> NDArray[np.uint8]:
-    """Read an image; with `long_side`, at exactly `scaled_size`. Safe to call from many threads."""
+    """Read an image as upright (H, W, 3) uint8 BGR, resized to `long_side` if that is given. It is thread-safe."""
     header = read_header(path)
     size = header[:2] if long_side is None else scaled_size(header.width, header.height, long_side)
     if size[0] * size[1] > MAX_PIXELS:

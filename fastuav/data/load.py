@@ -38,7 +38,7 @@ _EXPECTED = (
 
 
 def load_dataset(path: str | Path, rendering: Rendering = AUTO) -> Dataset:
-    """Recognise the data set in a folder or a label file, and read it in place. Its images are read by `rendering`."""
+    """Recognise and read the data set in a folder or a label file. `rendering` has the bands and range of rasters."""
     try:
         dataset = _load(Path(os.path.normpath(Path(path).expanduser().absolute())))
     except OSError as error:

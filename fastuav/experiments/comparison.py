@@ -37,7 +37,10 @@ class RowResult:
 
 @dataclass(frozen=True, kw_only=True)
 class Ablation:
+    """What `ablate` returns."""
+
     folder: Path
+    """Holds the table, the plots and every run."""
     rows: list[dict[str, Any]]
     """As in results.csv."""
     markdown: str

@@ -15,20 +15,23 @@ from fastuav.option_hints import missing_attribute
 
 @dataclass(frozen=True, kw_only=True)
 class Figures:
-    """The metrics of `objects` ground-truth boxes, as fractions. They are None where there is no ground truth."""
+    """The metrics of a split, a class or a size bin, as fractions. They are None where there is no ground truth."""
 
     objects: int
+    """The number of ground-truth boxes."""
     ap: float | None
     """Average precision, averaged over the IoU thresholds 0.50, 0.55, ..., 0.95."""
     ap50: float | None
+    """Average precision at IoU 0.5."""
     ap75: float | None
+    """Average precision at IoU 0.75."""
     ar: float | None
     """The recall of all detections under the cap, averaged over the same thresholds."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ClassFigures(Figures):
-    """Those of one class, with its precision, recall and F1 at IoU 0.5 and the score threshold of `Confusion`."""
+    """The metrics of one class, with its precision, recall and F1 at IoU 0.5 and the score threshold of `Confusion`."""
 
     precision: float | None
     recall: float | None
@@ -37,14 +40,16 @@ class ClassFigures(Figures):
 
 @dataclass(frozen=True, kw_only=True)
 class Curves:
-    """At IoU 0.5, by class name, for the classes that have ground truth."""
+    """Precision-recall and F1 curves at IoU 0.5, by class name, for the classes that have ground truth."""
 
     recall: list[float]
+    """The x axis of `precision` and `mean_precision`."""
     precision: dict[str, list[float]]
     """At each `recall`. The area under it is the class's AP50."""
     mean_precision: list[float]
     """With the classes weighted as in the protocol's AP50."""
     threshold: list[float]
+    """The x axis of `f1` and `mean_f1`."""
     f1: dict[str, list[float]]
     """At each score `threshold`."""
     mean_f1: list[float]
@@ -52,6 +57,8 @@ class Curves:
 
 @dataclass(frozen=True, kw_only=True)
 class Confusion:
+    """The confusion matrix."""
+
     threshold: float
     """The lowest score that counts: that of the best F1, or 0.25 if there is no true positive."""
     matrix: list[list[int]]
@@ -60,12 +67,16 @@ class Confusion:
 
 @dataclass(frozen=True, kw_only=True)
 class Scores(Figures):
-    """The metrics of a whole split, and the protocol that they were computed under."""
+    """The metrics of a whole split, and their protocol. `ap`, `ap50`, `ap75` and `ar` come from `Figures`."""
 
     protocol: str
+    """coco, visdrone or aitod."""
     split: str
+    """The name of the split that was scored."""
     max_det: int
+    """The cap on detections (COCO's maxDets)."""
     images: int
+    """The number of images."""
     precision: float | None
     """At IoU 0.5 and a score of `threshold` or more, as a plain mean over the classes; `recall` likewise."""
     recall: float | None
@@ -76,7 +87,9 @@ class Scores(Figures):
     ar_by_cap: dict[str, float | None]
     """`ar` at each of the protocol's caps, such as {"1": ..., "10": ..., "100": ...}."""
     per_class: dict[str, ClassFigures]
+    """By class name."""
     per_size: dict[str, Figures]
+    """By the protocol's size bins, such as small."""
     curves: Curves = field(repr=False)
     confusion: Confusion = field(repr=False)
 

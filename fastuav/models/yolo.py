@@ -92,7 +92,7 @@ def _describe(net: Architecture) -> tuple[list[_Layer], list[int]]:
 
 
 class YOLO(nn.Module):
-    """A detector. Its input is (B, 3, H, W) RGB from 0 to 1, with sides that are multiples of 32.
+    """The network that `create_model` builds. It takes (B, 3, H, W) RGB from 0 to 1; H and W are multiples of 32.
 
     In training it returns the head's maps, which `DetectionLoss` takes. In evaluation it returns
     (B, 4 + classes, anchors): centre x, centre y, width and height in pixels, then each class's score.
@@ -108,6 +108,7 @@ class YOLO(nn.Module):
         self.architecture = architecture
         self.num_classes = num_classes
         self.strides = tuple(2**level for level in architecture.levels)
+        """The stride of each of the head's levels, finest first."""
         widths = [architecture.channels(level) for level in architecture.levels]
         upsample: Literal["dysample", "nearest"] = "dysample" if architecture.dysample else "nearest"
 
@@ -133,7 +134,7 @@ class YOLO(nn.Module):
         return cast(Head, self.model[-1])
 
     def fit_to(self, state: Mapping[str, Tensor], prefix: str = "") -> None:
-        """Take from a state dict what a model's name leaves open: the towers' widths, and SPPF's first activation.
+        """Call before `load_state_dict`: match the head's tower widths and SPPF's first activation to `state`.
 
         A fine-tuned network keeps both from the weights that it started with.
         """
@@ -199,7 +200,7 @@ def create_model(
 ) -> YOLO:
     """Build a new network: `ada-yolo`, `msconv-yolo`, a name such as `yolo11n+p2+asff`, or a registered one.
 
-    `backbone` takes the place of ours, under that name's neck and head; see `Backbone` for what it returns.
+    `backbone` replaces ours, under that name's neck and head. It returns maps of strides 8, 16 and 32, and 4 with P2.
     `pretrained` goes to the function that builds a registered model. The built-in ones start from random weights.
     """
     if not 1 <= num_classes <= MAX_CLASSES:

@@ -37,7 +37,7 @@ class C2f(nn.Module):
         self.m = nn.ModuleList(Bottleneck(self.half_channels, residual) for _ in range(repeats))
 
     def forward(self, x: Maps) -> Tensor:
-        """Several maps stand for their concatenation along the channels."""
+        """`x` is a map, or several that are read as their concatenation along the channels."""
         both_halves, latest = call_with_tail(self.cv1, x, self.half_channels)
         parts = [both_halves]
         for bottleneck in self.m:

@@ -7,7 +7,7 @@ from fastuav.ops.box_loss import FOCUSED_LOSSES, BoxLossName, box_loss, check_bo
 
 
 class BoxLoss(nn.Module):
-    """One of the losses in `fastuav.ops.box_loss.BOX_LOSSES`.
+    """A box regression loss: "iou", "ciou", "eiou", "siou", "wiou1", "wiou2", "wiou3" or "nwd". NWD needs pixels.
 
     "wiou2" and "wiou3" have a buffer, `running_mean`, which belongs in checkpoints. In training mode each call updates
     it in place before using it.
@@ -30,7 +30,7 @@ class BoxLoss(nn.Module):
         return self.training and (torch.compiler.is_compiling() or torch._C._current_graph_task_id() == -1)
 
     def forward(self, predicted_xyxy: Tensor, target_xyxy: Tensor) -> Tensor:
-        """The loss (...) of each pair of boxes (..., 4)."""
+        """One loss for each pair of boxes, not reduced: corners (..., 4) give (...)."""
         if self.running_mean is not None and self.moves_mean():
             predicted = predicted_xyxy.detach()
             # An infinite box has an IoU of 0. Times zero it is NaN, which leaves the mean alone.

@@ -46,12 +46,12 @@ class ConvNorm(nn.Module):
 
 
 class Conv(ConvNorm):
-    """Convolution without bias, batch norm and SiLU. The size is kept, but for the stride."""
+    """Convolution without bias, batch norm and SiLU. It is padded so that only the stride changes the size."""
 
     shortcuts = ("parts", "residual", "tail", "norm_act")
 
     def forward(self, x: Maps, residual: Tensor | None = None) -> Tensor:
-        """Several maps stand for their concatenation along the channels. `residual` is added after the SiLU."""
+        """`x` is a map, or several that are read as their concatenation. `residual` is added after the SiLU."""
         return norm_act(*self.before_norm(x), residual)
 
     def with_tail(self, x: Maps, tail_channels: int) -> tuple[Tensor, Tensor]:

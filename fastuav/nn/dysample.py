@@ -11,7 +11,7 @@ class DySample(nn.Module):
     """Upsample (B, C, H, W) to (B, C, scale * H, scale * W), sampling where a 1x1 convolution points.
 
     Each of the `groups` groups of channels has its own sampling points. Style "lp" predicts the points of a pixel's
-    scale * scale outputs from all its channels; "pl" deals the channels out among those outputs first, and has far
+    scale * scale outputs from all its channels; "pl" divides the channels among those outputs first, and has far
     fewer parameters. `dyscope` adds a learned gate on the size of each shift. It starts as bilinear upsampling.
 
     From Liu, Lu, Fu and Cao, "Learning to Upsample by Learning to Sample", 2023, whose state dicts it loads.

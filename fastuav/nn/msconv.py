@@ -9,10 +9,12 @@ from fastuav.ops.msconv import attend, msconv_fuse
 
 
 class MSConv(nn.Module):
-    """Maps (B, in_channels, H, W) to (B, out_channels, ceil(H / stride), ceil(W / stride)).
+    """A multi-scale convolution with channel attention, in place of a strided convolution.
+
+    It maps (B, in_channels, H, W) to (B, out_channels, ceil(H / stride), ceil(W / stride)).
 
     One branch is a pair of depthwise-separable convolutions, 5x5 and 7x7, and three are 3x3 convolutions dilated by
-    1, 3 and 5. Each gives `branch_channels` (by default `out_channels`). They are joined, weighed by a channel
+    1, 3 and 5. Each gives `branch_channels` (by default `out_channels`). They are joined, weighted by a channel
     attention with `out_channels // reduction` hidden units, and projected.
 
     After Yang and Honarvar Shakibaei Asli, "MSConv-YOLO: An Improved Small Target Detection Algorithm Based on

@@ -33,9 +33,10 @@ def dysample(
 ) -> Tensor:
     """Upsample `x` (B, C, H, W) to (B, C, scale * H, scale * W), sampling where a 1x1 convolution points.
 
-    `weight` (O, I, 1, 1) and `bias` (O,) are that convolution, with (O, I) from `offset_shape`. A quarter of its result
-    is how far, in input pixels, a group of channels samples from where bilinear upsampling would. With `scope_weight`
-    (O, I, 1, 1) the quarter becomes half the sigmoid of a second convolution. Samples are clamped to the map.
+    `weight` (O, I, 1, 1) and `bias` (O,) are that convolution: (O, I) is (2 * groups * scale**2, C) for style "lp",
+    and (2 * groups, C / scale**2) for "pl". Its output times 0.25 is each group's offset, in input pixels, from where
+    bilinear upsampling would sample. With `scope_weight` (O, I, 1, 1), that factor is half the sigmoid of a second
+    convolution. Samples are clamped to the map.
 
     The result is channels-last and has the dtype of `x`. Coordinates are at least float32, under autocast too.
     From Liu, Lu, Fu and Cao, "Learning to Upsample by Learning to Sample", 2023.

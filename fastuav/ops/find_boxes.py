@@ -14,7 +14,7 @@ from fastuav.ops.nms import NMSConfig, NotFiniteError
 def find_boxes(
     maps: tuple[Sequence[Tensor], Sequence[Tensor]], strides: Sequence[int], config: NMSConfig
 ) -> list[Detections]:
-    """`Head.decode` and `fastuav.ops.nms.from_output` on the kernels.
+    """Decode a batch's box and class logits and run NMS, on the kernels. Returns each image's boxes.
 
     The host waits for the number of candidates, between the rounds of a crowded batch, and for the result.
     """

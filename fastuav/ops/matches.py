@@ -13,7 +13,7 @@ from fastuav.ops.targets import Targets
 
 
 class Matches(NamedTuple):
-    """One row for each positive anchor, then padding.
+    """What the assigner matched, in M rows: one for each positive anchor, then padding.
 
     M depends on the shapes of the maps and the targets alone, so a CUDA graph can hold a loss of these. A padding row
     has a weight of 0, two equal boxes of one pixel, ids of 0, and no gradient.
@@ -26,11 +26,11 @@ class Matches(NamedTuple):
     weights: Tensor
     """(M,) the anchor's target score."""
     class_ids: Tensor
-    """(M,) int64."""
+    """(M,) int64: the object's class."""
     image_ids: Tensor
-    """(M,) int64."""
+    """(M,) int64: its image's index in the batch."""
     strides: Tensor
-    """(M,) of the anchor's level."""
+    """(M,) the stride of the anchor's level."""
 
     def mean(self, losses: Tensor) -> Tensor:
         """Reduce a loss (M,) for each row as the built-in box loss is reduced: weighted by the target scores."""

@@ -20,9 +20,9 @@ _BLOCK = 1024  # boxes settled at once
 class NMSConfig(NamedTuple):
     """Which boxes are kept.
 
-    An anchor offers its best class, or with `every_class` each one, if the score is above `conf`. The result is that
-    of NMS over all of these and then keeping `max_det`, in all or of each class. There is no other cap, and no time
-    limit. Of equal scores, the earlier anchor and then the lower class comes first.
+    An anchor's best class, or with `every_class` each one, is a candidate if its score is above `conf`. NMS at `iou`
+    runs over all candidates, and `max_det` are kept: in all, or with `cap_per_class` of each class. There is no other
+    cap, and no time limit. Of equal scores, the earlier anchor and then the lower class comes first.
     """
 
     conf: float
@@ -43,7 +43,10 @@ class NotFiniteError(InputError):
 
 
 def detect(output: Tensor, **options: Any) -> Tensor:
-    """`from_output` for tensors: rows (N, 6) of corners, score and class. `options` are `NMSConfig`'s fields."""
+    """NMS of one image's network `output` (4 + classes, anchors), to rows (N, 6) of corners, score and class id.
+
+    `options` are `NMSConfig`'s fields.
+    """
     found = from_output(output.float().numpy(force=True), NMSConfig(**options))
     return output.new_tensor(np.column_stack([found.xyxy, found.scores, found.class_ids]), dtype=torch.float32)
 

@@ -10,11 +10,11 @@ __all__ = ["IGNORED", "PADDING", "Targets"]
 
 
 class Targets(NamedTuple):
-    """One row for each box of the whole batch, so that a crowded image costs only its own rows."""
+    """The ground truth of a batch, with one row for each box of all its images."""
 
     boxes_xyxy: Tensor
     """(N, 4) float32, in pixels of the network's input."""
     class_ids: Tensor
-    """(N,) int64: a class, or IGNORED."""
+    """(N,) int64: the class, or -1 (IGNORED) for a region that is neither object nor background."""
     image_ids: Tensor
-    """(N,) int64: the image's place in the batch, or PADDING."""
+    """(N,) int64: the image's index in the batch, or -1 (PADDING) for a row that only pads the table."""

@@ -31,7 +31,7 @@ class _Map(NamedTuple):
 
 
 def add_layers(model: _Model, *, dysample: bool = True, asff: bool = True, msconv: bool = True) -> _Model:
-    """Put our layers into Ultralytics' `YOLO`, or its network, in place, and return it. It keeps its detections.
+    """Add our layers to Ultralytics' `YOLO` or its network, in place, and return it. Its detections hardly change.
 
     DySample replaces the neck's upsampling, MSConv the backbone's convolutions to strides 16 and 32, and ASFF goes
     before the head. Each starts as nearly what it replaces. `model.train` keeps them, as do the files that it saves;

@@ -9,6 +9,7 @@ import ast
 import inspect
 import itertools
 import re
+import textwrap
 import typing
 from collections.abc import Iterator
 from pathlib import Path
@@ -239,8 +240,9 @@ def _parameter_rows(command: Any) -> Iterator[list[str]]:
 
 
 def _markdown(text: str | None) -> str:
-    """Escape what Markdown would take for emphasis or a tag, outside code spans and indented code."""
-    return re.sub(r"(`[^`]*`|\n {4}.*)|[*<]", lambda match: match[1] or f"\\{match[0]}", text or "")
+    """Escape what Markdown would take for emphasis or a tag, outside code. Indented code gets a fence."""
+    text = re.sub(r"(?m)(?:^ {4}.*\n)+", lambda match: f"```text\n{textwrap.dedent(match[0])}```\n", text or "")
+    return re.sub(r"(`+[^`]*`+)|[*<]", lambda match: match[1] or f"\\{match[0]}", text)
 
 
 def _table(headings: list[str], rows: list[list[str]]) -> str:

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import os
 import re
 import statistics
 import subprocess
@@ -17,10 +18,11 @@ from benchmarks.measure import DEVICE, DTYPE, ON_GPU, sample_seconds
 from fastuav.checkpoints.weights import Weights
 from fastuav.models.info import count_gflops
 
-RUN_COMMAND = """
-import atexit, pathlib, fastuav.cli
+RUN = """
+import atexit, pathlib
 atexit.register(lambda: pathlib.Path("status").write_text(pathlib.Path("/proc/self/status").read_text()))
-fastuav.cli.main()
+from {} import main
+main()
 """
 
 
@@ -28,14 +30,16 @@ def peak_mib(status):
     return int(re.search(r"VmHWM:\s*(\d+) kB", Path(status).read_text())[1]) / 1024  # getrusage's is inherited
 
 
-def time_command(arguments, folder):
-    if not arguments:
-        return " | "
-    started, here = time.perf_counter(), tempfile.mkdtemp(dir=folder)
-    done = subprocess.run([sys.executable, "-c", RUN_COMMAND, *map(str, arguments)], cwd=here, capture_output=True)
+def time_process(module, arguments, folder, cpu):
+    """The seconds, of the clock or of `cpu` time, and the peak memory of a module's `main`, as two cells of a table."""
+    clock = (lambda: os.times().children_user + os.times().children_system) if cpu else time.perf_counter
+    started, here = clock(), Path(tempfile.mkdtemp(dir=folder))
+    paths = {"PYTHONPATH": os.pathsep.join(sys.path), "XDG_CACHE_HOME": str(here)}  # each is a first run
+    command = [sys.executable, "-c", RUN.format(module), *map(str, arguments)]
+    done = subprocess.run(command, cwd=here, env=os.environ | paths, capture_output=True)
     if done.returncode:
         raise SystemExit(f"{arguments} failed:\n{done.stderr.decode()[-2000:]}")
-    return f"{time.perf_counter() - started:.1f} | {peak_mib(Path(here, 'status')):,.0f}"
+    return f"{clock() - started:.1f} | {peak_mib(here / 'status'):,.0f}"
 
 
 def time_network(name, classes, batch, pixels, data, folder):

@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import gc
+import importlib
 import inspect
 import json
 import logging
@@ -112,6 +114,18 @@ def _given(context: typer.Context, options: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if context.get_parameter_source(name).name != "DEFAULT"}  # type: ignore[union-attr]
 
 
+def _preload() -> None:
+    """Import PyTorch and the library out of the garbage collector's sight, which saves up to a second of each command.
+
+    It would search their many lasting objects again and again as they load, and at exit.
+    """
+    if "torch" not in sys.modules:
+        gc.disable()
+        importlib.import_module("fastuav.detector")
+        gc.freeze()
+        gc.enable()
+
+
 def _show(for_people: RenderableType, for_programs: object = None, as_json: bool = False) -> None:
     if as_json:
         print(json.dumps(for_programs, allow_nan=False))
@@ -160,6 +174,7 @@ def train(
 ) -> None:
     """Train a detector."""
     settings = TrainConfig.from_options(_given(context, options) | {"config": config})
+    _preload()
     from fastuav.training.train import train
 
     train(data, settings, out)
@@ -172,6 +187,7 @@ def resume(
     device: Annotated[str | None, typer.Option(help="Another device than the run's.")] = None,
 ) -> None:
     """Continue a run from its last finished epoch."""
+    _preload()
     from fastuav.training.train import resume
 
     resume(folder, data, device)
@@ -187,6 +203,7 @@ def val(
     **options: Any,
 ) -> None:
     """Score weights on labelled images."""
+    _preload()
     from fastuav.detector import Detector
 
     scores = Detector(weights).val(data, out=out, **options)
@@ -223,6 +240,7 @@ def predict(
     **options: Any,
 ) -> None:
     """Find objects in images and videos, and draw or list them."""
+    _preload()
     from fastuav.detector import Detector
 
     options["format"] = options["format"] or "image"
@@ -239,6 +257,7 @@ def export(
     **options: Any,
 ) -> None:
     """Write weights as ONNX, and check the file against PyTorch."""
+    _preload()
     from fastuav.detector import Detector
 
     Detector(weights).export(out, **options)
@@ -250,6 +269,7 @@ def explain(
     weights: WeightsFile, image: Annotated[Path, typer.Argument(metavar="IMAGE")], out: Out = None, **options: Any
 ) -> None:
     """Draw class heat maps, ASFF's weights and DySample's sampling points over an image."""
+    _preload()
     from fastuav.detector import Detector
 
     Detector(weights).explain(image, out=out, **options)
@@ -266,6 +286,7 @@ def ablate(
     **options: Any,
 ) -> None:
     """Train and score every row of a paper's ablation, or of your own. Run it again to finish one that was stopped."""
+    _preload()
     from fastuav.experiments.ablate import ablate
 
     table = ablate(study, data, out=out, config=config, **_given(context, options)).markdown
@@ -307,6 +328,7 @@ def info(
     as_json: Json = False,
 ) -> None:
     """Show a model's parameters and GFLOPs."""
+    _preload()
     from fastuav.detector import Detector
 
     facts = Detector(model).info(classes, imgsz=imgsz)

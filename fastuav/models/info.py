@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from fastuav.models.yolo import YOLO
 from fastuav.ops.dispatch import use_backend
@@ -15,19 +16,39 @@ def count_parameters(model: YOLO) -> int:
     return sum(parameter.numel() for parameter in model.parameters())
 
 
+class _FlopCounter(TorchDispatchMode):
+    """Sums the formulas of PyTorch's `FlopCounterMode`, which would take over a second to import `torch._dynamo`."""
+
+    total = 0
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        from torch.utils.flop_counter import flop_registry  # late: it imports Triton
+
+        kwargs = kwargs or {}
+        if formula := flop_registry.get(op.overloadpacket):
+            out = op(*args, **kwargs)
+            self.total += formula(*args, **kwargs, out_val=out)
+            return out
+        with self:  # in inference mode, `linear` and `conv2d` come whole
+            out = op.decompose(*args, **kwargs)
+        return op(*args, **kwargs) if out is NotImplemented else out
+
+
 def count_gflops(model: YOLO, imgsz: int = 640) -> float:
     """Twice the multiply-adds of all convolutions, matrix products and attention, in billions, for a square image."""
-    from torch.utils.flop_counter import FlopCounterMode  # late: it takes a second to import
-
     model = copy.deepcopy(model).eval()
     like = next(model.head.parameters())
 
     def count(side: int) -> int:
-        counter = FlopCounterMode(display=False)
+        counter = _FlopCounter()
         # The counter does not see into fused attention. Any function mode, such as a device's, turns nn's own off.
         with use_backend("reference"), torch.no_grad(), sdpa_kernel(SDPBackend.MATH), like.device, counter:
             model.head(model.features(like.new_zeros(1, 3, side, side)))
-        return counter.get_total_flops()
+        return counter.total
 
     # Without attention the count is a constant plus a multiple of the area, so small images give it for any size.
     small, middle, large = map(count, (64, 96, 128))

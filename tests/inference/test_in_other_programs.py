@@ -101,3 +101,5 @@ def test_linear_layers_and_attention_are_counted(attention):
     model.model[9] = nn.Sequential(model.model[9], OnTokens(layer))
     added = 6 * tokens * width**2 + 2 * tokens**2 * width if attention else tokens * width**2
     assert count_gflops(model, 160) - before == pytest.approx(2 * added / 1e9)
+    with torch.inference_mode():
+        assert count_gflops(model, 160) - before == pytest.approx(2 * added / 1e9)

@@ -45,6 +45,7 @@ SECTIONS = {
         "data.dataset.Dataset",
         "data.dataset.Sample",
         "training.run.Run",
+        "cli.main",
     ],
     "Ultralytics": ["patch", "add_layers"],
     "Ops": [

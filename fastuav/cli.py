@@ -266,7 +266,10 @@ def export(
 @app.command()
 @_with_options(ExplainConfig)
 def explain(
-    weights: WeightsFile, image: Annotated[Path, typer.Argument(metavar="IMAGE")], out: Out = None, **options: Any
+    weights: WeightsFile,
+    image: Annotated[Path, typer.Argument(metavar="IMAGE", help="An image file.")],
+    out: Out = None,
+    **options: Any,
 ) -> None:
     """Draw class heat maps, ASFF's weights and DySample's sampling points over an image."""
     _preload()
@@ -353,6 +356,7 @@ def doctor(device: Device = "auto") -> None:
 
 
 def main() -> None:
+    """Run the command line on `sys.argv`. Call it from a script that first registers your models or criteria."""
     # Stop as Ctrl-C does, which finishes open files and restores the terminal. Windows has Ctrl-Break, and no SIGTERM.
     signal.signal(getattr(signal, "SIGBREAK", signal.SIGTERM), signal.default_int_handler)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]

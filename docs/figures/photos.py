@@ -48,7 +48,7 @@ def tiles(val: Path) -> None:
     shrunk, tiled = (detector.predict(path, imgsz=side, tile=tile, **THRESHOLDS)[0] for tile in (False, True))
     pixels, (width, height) = tiled.image()[..., ::-1], tiled.size
     small = cv2.resize(pixels, None, fx=side / width, fy=side / width)
-    figure = Figure(figsize=(10, 4.25), layout="constrained")
+    figure = Figure(figsize=(10, 4.4), layout="constrained")
     panels = zip(figure.subplots(1, 2), (small, pixels), (shrunk, tiled), ("", " --tile"), strict=True)
     for axes, image, found, option in panels:
         axes.imshow(image, extent=(0, width, height, 0), interpolation="nearest")
@@ -58,7 +58,7 @@ def tiles(val: Path) -> None:
             _rectangle(axes, np.add(box, (-1, -1, 1, 1)), fill=False, color=_colour(class_id), lw=1.2, zorder=3)
     windows = tile_grid(width, height, side, PredictConfig.overlap).windows
     _rectangle(figure.axes[1], windows[0], fill=False, edgecolor="#7fe0ff", lw=3.5, clip_on=False)
-    figure.axes[1].text(10, 26, "one tile", color="#b8efff", size=12, weight="bold")
+    figure.axes[1].text(side / 2, 0.7 * side, "one tile", ha="center", color="#b8efff", size=12, weight="bold")
     for window in windows:
         _rectangle(figure.axes[1], window, facecolor="#40c8ff18", edgecolor="#7fe0ff", lw=1)
     save_photo(render(figure, dpi=130), "tiles")

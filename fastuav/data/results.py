@@ -5,6 +5,7 @@ from array import array
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,11 +34,22 @@ class _Stated:
     """Indices into the samples."""
     xywh: NDArray[np.float64]
     scores: NDArray[np.float64]
+    label: NDArray[np.int64]
+    """Indices into `categories` and `names`."""
     categories: list[str]
     names: tuple[str, ...] = ()
-    """Each one's class name, if the file has them all."""
+    """The class names, if the file has them all."""
     require: Callable[[NDArray[np.bool_], str], None]
     """Raises InputError with the text, and the file and place of the first row that is not valid."""
+
+
+class _Label(NamedTuple):
+    """What a COCO record says besides its box and score. Many records share one."""
+
+    image_id: object
+    category_id: object
+    file_name: object
+    category_name: Any
 
 
 def read_results(path: str | Path, dataset: Dataset, samples: Sequence[Sample]) -> list[Detections]:
@@ -70,11 +82,13 @@ def _read_folder(folder: Path, samples: Sequence[Sample]) -> _Stated:
     by_stem = _index([sample.path.stem] for sample in samples)
     images = np.array([_only(by_stem, file.stem, str(file), samples) for file in files])
     rows = Rows([str(file) for file in files], 8, _without_last_columns)
+    categories, label = np.unique(rows.values[:, 5], return_inverse=True)
     return _Stated(
         image=images[rows.file_index],
         xywh=rows.values[:, :4],
         scores=rows.values[:, 4],
-        categories=[_key(category) for category in rows.values[:, 5].tolist()],
+        label=label,
+        categories=list(map(_key, categories.tolist())),
         require=lambda valid, fault: rows.require(valid, lambda _: fault),
     )
 
@@ -85,6 +99,39 @@ def _without_last_columns(row: list[float]) -> list[float]:
     return [*row, -1, -1]
 
 
+def _parse_json(path: Path) -> tuple[dict[_Label, int], NDArray[np.float64]]:
+    """Each label's first row, and for each record (N, 6) that row of its label, its box and its score.
+
+    Records are taken as they are parsed, since a million of them as dicts would fill a gigabyte.
+    """
+    first_rows: dict[tuple, int] = {}
+    numbers, taken = array("d"), object()
+
+    def take(record: dict[str, Any]) -> object:
+        try:
+            left, top, width, height = record["bbox"] if isinstance(record["bbox"], list) else []
+            label = record["image_id"], record["category_id"], record.get("file_name", ""), record.get("category_name")
+            values = float(left), float(top), float(width), float(height), float(record["score"])
+            numbers.fromlist([first_rows.setdefault(label, len(numbers) // 6), *values])
+        except (KeyError, OverflowError, TypeError, ValueError):
+            return record  # part of a record, or a faulty one
+        return taken
+
+    data = read_bytes(path, MAX_JSON_BYTES)
+    try:
+        records = json.loads(data, object_hook=take)
+    except (ValueError, RecursionError) as error:
+        raise InputError(
+            f"{path} is not valid JSON ({error}); give a COCO results file, or a folder of VisDrone result files"
+        ) from None
+    if not isinstance(records, list) or len(numbers) > 6 * records.count(taken):
+        raise InputError(f"{path} is not a COCO results file; give a list of {_COCO_RECORD}")
+    for row, record in enumerate(records):
+        if record is not taken:
+            raise InputError(f"{path}, record {row + 1}: expected {_COCO_RECORD}; got {json.dumps(record)[:200]}")
+    return {_Label(*label): row for label, row in first_rows.items()}, np.frombuffer(numbers).reshape(-1, 6)
+
+
 def _read_json(path: Path, dataset: Dataset, samples: Sequence[Sample]) -> _Stated:
     def place(row: int) -> str:
         return f"{path}, record {row + 1}"
@@ -93,28 +140,11 @@ def _read_json(path: Path, dataset: Dataset, samples: Sequence[Sample]) -> _Stat
         if not valid.all():
             raise InputError(f"{place(int(valid.argmin()))}: {fault}")
 
-    data = read_bytes(path, MAX_JSON_BYTES)
-    try:
-        records = json.loads(data)
-    except (ValueError, RecursionError) as error:
-        raise InputError(
-            f"{path} is not valid JSON ({error}); give a COCO results file, or a folder of VisDrone result files"
-        ) from None
-    if not isinstance(records, list):
-        raise InputError(f"{path} is not a COCO results file; give a list of {_COCO_RECORD}")
-    ids, categories, numbers = [], [], array("d")  # a list for each record would keep the garbage collector busy
-    for row, record in enumerate(records):
-        try:
-            left, top, width, height = record["bbox"] if isinstance(record["bbox"], list) else []
-            numbers.extend(map(float, (left, top, width, height, record["score"])))
-            ids.append(_key(record["image_id"]))
-            categories.append(_key(record["category_id"]))
-        except (KeyError, OverflowError, TypeError, ValueError):
-            raise InputError(f"{place(row)}: expected {_COCO_RECORD}; got {json.dumps(record)[:200]}") from None
-
+    labels, table = _parse_json(path)
+    ids, categories = [_key(each.image_id) for each in labels], [_key(each.category_id) for each in labels]
     by_id = _index([] if sample.image_id is None else [_key(sample.image_id)] for sample in samples)
     by_name = _index({sample.path.name} | _stem_ids(sample.path.stem) for sample in samples)
-    names = [str(record.get("file_name", "")) for record in records]
+    names = [str(each.file_name) for each in labels]
     if _is_from_ultralytics(ids, names):
         ids, index = [Path(name).stem for name in names], _index([sample.path.stem] for sample in samples)
         known = {*dataset.category_ids, *dataset.unscored_category_ids}
@@ -124,21 +154,18 @@ def _read_json(path: Path, dataset: Dataset, samples: Sequence[Sample]) -> _Stat
             categories = [from_zero.get(category, category) for category in categories]
     else:  # one index for the whole file: to mix ids and names would swap images silently
         # Where both would do, as with files 1.jpg, 2.jpg, ..., text is a name unless the labels' ids are text too.
-        kinds = {type(record["image_id"]) for record in records}, {type(sample.image_id) for sample in samples}
+        kinds = {type(each.image_id) for each in labels}, {type(sample.image_id) for sample in samples}
         likelier_first = (by_name, by_id) if str in kinds[0] - kinds[1] else (by_id, by_name)
         index = max(likelier_first, key=lambda index: len(index.keys() & ids))
-    image_of: dict[str, int] = {}
-    for row, key in enumerate(ids):
-        if key not in image_of:
-            image_of[key] = _only(index, key, place(row), samples)
-    images = np.array([image_of[key] for key in ids], np.int64)
-    table = np.array(numbers).reshape(-1, 5)
+    images = [_only(index, key, place(row), samples) for key, row in zip(ids, labels.values(), strict=True)]
     require(np.isfinite(table).all(axis=1), "the box and the score must be finite; fix or remove the record")
-    classes = tuple(record.get("category_name") for record in records)
+    label = np.searchsorted(list(labels.values()), table[:, 0])
+    classes = tuple(each.category_name for each in labels)
     return _Stated(
-        image=images,
-        xywh=table[:, :4],
-        scores=table[:, 4],
+        image=np.array(images, np.int64)[label],
+        xywh=table[:, 1:5],
+        scores=table[:, 5],
+        label=label,
         categories=categories,
         names=classes if all(isinstance(name, str) for name in classes) else (),
         require=require,
@@ -193,15 +220,16 @@ def _class_ids(rows: _Stated, dataset: Dataset) -> NDArray[np.int64]:
     if rows.names:  # matched by name, as `val` does, whatever the numbers
         places = match_names(rows.names, dataset.classes)
         cure = "write the data set's own ids with `predict --data`"
-        rows.require((places >= 0) | (places >= 0).any(), f"the data set has no class {rows.names[0]!r}; {cure}")
+        rows.require((places >= 0).any(keepdims=True), f"the data set has no class {rows.names[0]!r}; {cure}")
         if unknown := sorted({name for name, place in zip(rows.names, places.tolist(), strict=True) if place < 0}):
             notice(f"The data set has no class {', '.join(unknown)}: such detections are not scored.")
-        return np.where(places < 0, UNSCORED, places)
+        return np.where(places < 0, UNSCORED, places)[rows.label]
     unscored = _VISDRONE_UNSCORED if dataset.format == "visdrone" else dataset.unscored_category_ids
     table = {_key(category): UNSCORED for category in unscored}
     table |= {_key(category): index for index, category in enumerate(dataset.category_ids)}
-    valid = np.array([category in table for category in rows.categories], bool)
+    valid = np.array([category in table for category in rows.categories], bool)[rows.label]
     if not valid.all():
         known = ", ".join(f"{i} ({name})" for i, name in zip(dataset.category_ids, dataset.classes, strict=True))
-        rows.require(valid, f"the data set has no category {rows.categories[valid.argmin()]}; use its ids: {known}")
-    return np.array([table[category] for category in rows.categories], np.int64)
+        category = rows.categories[rows.label[valid.argmin()]]
+        rows.require(valid, f"the data set has no category {category}; use its ids: {known}")
+    return np.array([table[category] for category in rows.categories], np.int64)[rows.label]

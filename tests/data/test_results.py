@@ -219,3 +219,17 @@ def test_written_files_score_as_the_detections_do_here_and_in_pycocotools(read_j
     official = run_pycocotools(as_coco(direct, samples, 3)[0], json.loads(json.dumps(records)))
     assert 0 < aps[0] < 1
     assert aps == pytest.approx([defined_mean(official.eval["precision"][..., 0, -1])] * 3, abs=1e-12)
+
+
+def test_records_that_share_their_labels_keep_their_own_rows(tmp_path):
+    dataset, file = data_set(), tmp_path / "results.json"
+    mask = {"segmentation": {"size": [1, 1], "counts": "1"}}
+    records = [record("ab"[row % 2], 1 + row % 3, score=row / 20, **mask) for row in range(12)]
+    file.write_text(json.dumps(records))
+    first, second = read_results(file, dataset, dataset.splits["val"])
+    assert (first.class_ids.tolist(), second.class_ids.tolist()) == ([0, 2, 1] * 2, [1, 0, 2] * 2)
+    assert second.scores.tolist() == [row / 20 for row in range(1, 12, 2)]
+    for faulty in record("c"), record(category_id=9), record(bbox=[1]):
+        file.write_text(json.dumps([*records, faulty, *records, faulty]))
+        with pytest.raises(InputError, match="record 13:"):
+            read_results(file, dataset, dataset.splits["val"])

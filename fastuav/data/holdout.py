@@ -12,7 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from fastuav.data.dataset import Sample
-from fastuav.data.similarity import Groups, Link, Thumbnails
+from fastuav.data.groups import Groups, Link
+from fastuav.data.similarity import Thumbnails
 
 HELD_OUT_SHARE = 0.2
 MAX_HELD_OUT = 2000
@@ -49,7 +50,7 @@ def hold_out(samples: Sequence[Sample]) -> HoldOut:
                 pairs = sorted({*thumbnails.neighbours(scenes), *(link[1:] for link in by_content)})
                 links = links + [Link(c, *pair) for c, pair in zip(thumbnails.closeness(pairs), pairs, strict=True)]
             for link in sorted(links, key=lambda link: -link.strength):
-                groups.join(link, longest_stretch(link.first))
+                groups.join(link.first, link.second, longest_stretch(link.first))
             chosen = _choose(samples, groups, links, longest_stretch)
     chosen = chosen or {count - 1}
 

@@ -8,7 +8,6 @@ rounds, the images are dealt into buckets of similar spectra, and each is compar
 import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
 
 import cv2
 import numpy as np
@@ -16,6 +15,7 @@ from numpy.typing import NDArray
 
 from fastuav.console import image_progress, notice
 from fastuav.data.dataset import Sample
+from fastuav.data.groups import Groups, Link
 from fastuav.data.images import read_image
 from fastuav.errors import InputError
 
@@ -29,40 +29,6 @@ _NEIGHBOURS = 2
 _FREQUENCIES = np.r_[0:8, -7:0]  # the lowest, which survive small changes of scale and perspective
 _MAX_DECODED_PIXELS = 400_000_000  # by all threads at once
 _SLOW_PIXELS = 500_000_000  # about a core-second of decoding
-
-
-class Link(NamedTuple):
-    """Two images, by index, that belong on one side of a split."""
-
-    strength: float
-    first: int
-    second: int
-
-
-class Groups:
-    """Disjoint sets of the indices below `count` (union-find)."""
-
-    def __init__(self, count: int, links: Sequence[Link] = ()) -> None:
-        self._parents, self._sizes = list(range(count)), [1] * count
-        for link in links:
-            self.join(link)
-
-    def root(self, index: int) -> int:
-        while (parent := self._parents[index]) != index:
-            self._parents[index] = index = self._parents[parent]
-        return index
-
-    def size(self, index: int) -> int:
-        return self._sizes[self.root(index)]
-
-    def join(self, link: Link, max_size: float = np.inf) -> None:
-        small, large = sorted((self.root(link.first), self.root(link.second)), key=self._sizes.__getitem__)
-        if small != large and self._sizes[small] + self._sizes[large] <= max_size:
-            self._parents[small] = large
-            self._sizes[large] += self._sizes[small]
-
-    def roots(self) -> NDArray[np.int64]:
-        return np.array([self.root(index) for index in range(len(self._parents))], np.int64)
 
 
 class Thumbnails:
@@ -91,7 +57,7 @@ class Thumbnails:
                     peaks = np.fft.irfft2(spectra * spectra[nearest].conj()).max(axis=(1, 2))  # over all cyclic shifts
                     for row in np.flatnonzero((peaks >= threshold) & (indices[nearest] != indices)):
                         links.append(Link(float(peaks[row]), int(indices[row]), int(indices[nearest[row]])))
-                        groups.join(links[-1])
+                        groups.join(links[-1].first, links[-1].second)
         return links
 
     def neighbours(self, roots: NDArray[np.int64]) -> Iterator[tuple[int, int]]:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from fastuav.data.groups import Groups
 from fastuav.detections import Detections
 from fastuav.geo.align import Alignment, project
 from fastuav.geometry import duplicates, intersection, sweep
@@ -20,13 +21,13 @@ _BORDER = 0.005  # of the image's long side: a box that comes so near to its edg
 
 
 class Objects:
-    """Groups of boxes, by union-find. A group never has two boxes of one photo."""
+    """Groups of boxes. A group never has two boxes of one photo."""
 
     def __init__(self, photos: Sequence[Detections]) -> None:
         self.starts = np.cumsum([0, *map(len, photos)])
         self.cut = np.concatenate([is_cut(photo) for photo in photos])
         self._deferred: list[NDArray[np.int64]] = []
-        self._parents = list(range(self.starts[-1]))
+        self._groups = Groups(self.starts[-1])
         self._photos: list[tuple[int, ...]] = [
             (index,) for index, photo in enumerate(photos) for _ in range(len(photo))
         ]
@@ -43,23 +44,16 @@ class Objects:
 
     def _union(self, pairs: NDArray[np.int64]) -> None:
         for one, other in pairs.tolist():
-            one, other = self._root(one), self._root(other)
-            if one != other and set(self._photos[one]).isdisjoint(self._photos[other]):
-                self._parents[other] = one
-                self._photos[one] += self._photos[other]
-                self._photos[other] = ()
+            one, other = self._groups.root(one), self._groups.root(other)
+            if set(self._photos[one]).isdisjoint(self._photos[other]):
+                self._groups.join(one, other)
+                self._photos[self._groups.root(one)] = self._photos[one] + self._photos[other]
 
     def ids(self) -> NDArray[np.int64]:
         """For each box of all photos, its object."""
         for pairs in self._deferred:
             self._union(pairs)
-        return np.array([self._root(box) for box in range(len(self._parents))], np.int64)
-
-    def _root(self, box: int) -> int:
-        while (parent := self._parents[box]) != box:
-            self._parents[box] = self._parents[parent]
-            box = parent
-        return box
+        return self._groups.roots()
 
 
 def match_boxes(first: Detections, second: Detections, alignment: Alignment) -> NDArray[np.int64]:

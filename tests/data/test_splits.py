@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from fastuav.data import similarity
+from fastuav.data.groups import Groups
 from fastuav.data.identity import TrainingImages, file_digest
 from fastuav.data.load import load_dataset
 from fastuav.data.splits import evaluation_split, training_split
@@ -246,5 +247,5 @@ def test_real_clips_under_shuffled_names(real_data, tmp_path):
                     frames.append((clip, frame.to_ndarray(width=WIDTH, height=HEIGHT, format="bgr24")))
     names = shuffled_names(frames, "{}")
     samples = load_dataset(save(tmp_path, {name: image for name, (_, image) in names.items()})).splits["train"]
-    roots = similarity.Groups(len(samples), similarity.Thumbnails(samples).links()).roots()
+    roots = Groups(len(samples), similarity.Thumbnails(samples).links()).roots()
     assert len(set(roots)) == len({(root, names[s.path.stem][0]) for root, s in zip(roots, samples, strict=True)}) == 2

@@ -1,7 +1,7 @@
 """Scaling 16-bit and float pixels to 8 bits. Masked, NaN and infinite values take no part, and become 0."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import cv2
@@ -9,6 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastuav.data.rendering import ValueRange
+
+Ranges = Callable[[np.ndarray], ValueRange]
+"""Gives each frame of a clip its range, in order."""
 
 MEASURED_PIXELS = 1 << 22
 """A larger image is measured on evenly spread parts of about this many pixels in all."""

@@ -10,7 +10,7 @@ from PIL import Image, ImageFile
 
 from fastuav.console import notice
 from fastuav.data import jpeg
-from fastuav.data.contrast import ArrayRange, stretch
+from fastuav.data.contrast import Ranges, stretch
 from fastuav.data.folders import IMAGE_SUFFIXES, walk
 from fastuav.data.headers import (
     CUT_SHORT,
@@ -32,8 +32,13 @@ _WRITTEN_SUFFIXES = ".jpg", ".jpeg", ".png", ".tif", ".tiff", ".bmp", ".webp"
 _FLIPS = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}
 
 
-def read_image(path: str | Path, long_side: int | None = None, rendering: Rendering = AUTO) -> NDArray[np.uint8]:
-    """Read an image as upright (H, W, 3) uint8 BGR, resized to `long_side` if that is given. It is thread-safe."""
+def read_image(
+    path: str | Path, long_side: int | None = None, rendering: Rendering = AUTO, ranges: Ranges | None = None
+) -> NDArray[np.uint8]:
+    """Read an image as upright (H, W, 3) uint8 BGR, resized to `long_side` if that is given. It is thread-safe.
+
+    `ranges` takes 16-bit or float pixels, and gives the values for black and white. By default they are measured.
+    """
     header = read_header(path)
     size = header[:2] if long_side is None else scaled_size(header.width, header.height, long_side)
     if size[0] * size[1] > MAX_PIXELS:
@@ -46,11 +51,11 @@ def read_image(path: str | Path, long_side: int | None = None, rendering: Render
 
         if is_orthomosaic(Path(path)) and size != header[:2]:
             return open_raster(Path(path), rendering).read_resized(size)
-        image = Raster(path, rendering).read()[0]
+        image = Raster(path, rendering, ranges).read()[0]
     else:
         decoded = _decode(path, header, max(size))
         try:
-            image = to_bgr8(decoded, rendering)
+            image = to_bgr8(decoded, rendering, ranges)
         except InputError as error:
             raise InputError(f"{path}: {error}") from None
     if header.orientation >= 5:
@@ -120,7 +125,7 @@ def resize(image: NDArray[np.uint8], long_side: int) -> NDArray[np.uint8]:
     return _resize_to(image, scaled_size(image.shape[1], image.shape[0], long_side))
 
 
-def to_bgr8(array: np.ndarray, rendering: Rendering = AUTO, ranges: ArrayRange | None = None) -> NDArray[np.uint8]:
+def to_bgr8(array: np.ndarray, rendering: Rendering = AUTO, ranges: Ranges | None = None) -> NDArray[np.uint8]:
     """Make a grey, BGR or BGRA array, masked or not, what `read_image` would give for a file of it.
 
     Bands are numbered as in that file, where red is the first. Any other number of channels needs `rendering.bands`.

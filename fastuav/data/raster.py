@@ -11,7 +11,7 @@ import rasterio
 from numpy.typing import NDArray
 from rasterio.enums import ColorInterp, MaskFlags
 
-from fastuav.data.contrast import MEASURED_PIXELS, measure_range, stretch
+from fastuav.data.contrast import MEASURED_PIXELS, Ranges, measure_range, stretch
 from fastuav.data.gdal import open_tiff
 from fastuav.data.headers import Window, read_header
 from fastuav.data.rendering import AUTO, Rendering, ValueRange
@@ -44,8 +44,8 @@ class Raster:
     The file is opened for each read, since closing it is what frees its blocks in GDAL's process-wide cache.
     """
 
-    def __init__(self, path: str | Path, rendering: Rendering = AUTO) -> None:
-        self.path, self._fixed_range = Path(path), rendering.value_range
+    def __init__(self, path: str | Path, rendering: Rendering = AUTO, ranges: Ranges | None = None) -> None:
+        self.path, self._fixed_range, self._ranges = Path(path), rendering.value_range, ranges
         with open_tiff(path) as dataset:
             self.height, self.width = dataset.shape
             self.block_height, self.block_width = dataset.block_shapes[0]
@@ -117,9 +117,11 @@ class Raster:
 
     @functools.cached_property
     def value_range(self) -> ValueRange:
-        """The fixed range, or one measured on windows that are spread evenly over the data."""
+        """The fixed range, that of its clip, or one measured on windows that are spread evenly over the data."""
         if self._fixed_range:
             return self._fixed_range
+        if self._ranges:
+            return self._ranges(self._values((0, 0, self.width, self.height))[0])
         if self.width * self.height <= MEASURED_PIXELS:
             return measure_range([self._values((0, 0, self.width, self.height))[0]])
         across = self.width if self.is_stripped else _MEASURED_SIDE

@@ -133,6 +133,10 @@ class PredictConfig(DetectConfig):
             if getattr(self, name) and self.format not in (None, "image", "csv", "geojson"):
                 raise InputError(f"--{name} goes with --format geojson, csv or image; got {self.format}")
 
+    @property
+    def with_positions(self) -> bool:
+        return self.positions or self.format == "geojson"
+
     def class_ids(self, names: tuple[str, ...]) -> list[int]:
         """What `classes` asks for among a detector's class names; empty where it asks for nothing special."""
         if self.classes is None:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -14,7 +14,7 @@ import numpy as np
 
 from fastuav.checkpoints.model_info import ModelInfo
 from fastuav.console import PredictionBars, notice
-from fastuav.data.contrast import ArrayRange
+from fastuav.data.contrast import ArrayRange, Ranges, VideoRange
 from fastuav.data.images import is_orthomosaic, read_image, report_unread_parts, to_bgr8
 from fastuav.detections import Detections
 from fastuav.errors import InputError, UnreadableImagesError
@@ -25,8 +25,8 @@ from fastuav.inference.steps import Step, build_steps, run_steps
 from fastuav.inference.tracking.step import in_frame_order
 from fastuav.io.addresses import Video
 from fastuav.io.frame_cache import FrameCache, HeldImage
-from fastuav.io.frames import Entry, Frame, Image, Result, decoded_bytes
-from fastuav.io.prefetch import prefetch
+from fastuav.io.frames import Entry, Frame, Image, Result, decoded_bytes, load_in_clip
+from fastuav.io.prefetch import THREADS, prefetch
 from fastuav.io.reader import Reader
 from fastuav.io.sources import Item, Source, expand, is_listed, is_one_image
 from fastuav.io.writers import Writer, create_writer
@@ -114,6 +114,8 @@ class _Pipeline:
         else:
             self._items = map(self._reported, self._items)
         self._threaded = stills != 1  # for one image, a thread costs more than it saves
+        self._ranges: dict[Path, Ranges] = defaultdict(lambda: ranges if ranges and stills == 1 else VideoRange())
+        """With `track`, for each folder of frames. A call with one frame continues the earlier calls."""
         self._bars = PredictionBars(stills, shown=progress)
 
     def run(self, steps: list[Step], writer: Writer | None) -> Results:
@@ -158,7 +160,8 @@ class _Pipeline:
                 for entry in group:
                     yield from self._video(entry) if isinstance(entry.item, Video) else self._orthomosaic(entry)
             else:
-                yield from itertools.starmap(self._still, self._in_batches(self._readable(group)))
+                tagged = (((entry, frame), frame) for entry, frame in self._readable(group))
+                yield from (self._still(entry, found, frame) for (entry, frame), found in self._in_batches(tagged))
 
     def _reported(self, item: Item) -> Item:
         report_unread_parts([item] if isinstance(item, Path) else [], self._predictor.rendering)
@@ -167,15 +170,16 @@ class _Pipeline:
     def _by_window(self, item: Item) -> bool:
         return self._config.tile is not False and isinstance(item, Path) and is_orthomosaic(item)
 
-    def _still(self, entry: Entry, found: Detections) -> Result:
+    def _still(self, entry: Entry, found: Detections, frame: Frame | None = None) -> Result:
         image = _image(entry)
         if not isinstance(image, Path):
             return Result(entry, replace(found, load_image=HeldImage(image)))
         assert found.size
-        load = partial(read_image, image.absolute(), rendering=self._predictor.rendering)
+        load = partial(read_image, image.absolute(), rendering=(frame or self._predictor).rendering)
         is_large = max(found.size) > _PREVIEW_SIDE and is_orthomosaic(image)
         preview = partial(load, _PREVIEW_SIDE) if is_large else None
-        return Result(entry, replace(found, load_image=load, load_preview=preview))
+        decoded = frame.pixels if frame and (self._config.track or self._config.with_positions) else None
+        return Result(entry, replace(found, load_image=load, load_preview=preview), decoded=decoded)
 
     def _orthomosaic(self, entry: Entry) -> Iterator[Result]:
         assert isinstance(entry.item, Path)
@@ -198,15 +202,21 @@ class _Pipeline:
         return ((tags.popleft(), found) for found in self._predictor(frames()))
 
     def _readable(self, entries: Iterable[Entry]) -> Iterator[tuple[Entry, Frame]]:
+        predictor, track = self._predictor, self._config.track
+
         def read(entry: Entry) -> tuple[Entry, Frame | InputError]:
             try:
-                return entry, self._predictor.load(_image(entry), prefetched=True)
+                if track and isinstance(path := entry.item, Path):
+                    ranges = self._ranges[path.parent]
+                    return entry, load_in_clip(path, predictor.config.long_side, predictor.rendering, ranges)
+                return entry, predictor.load(_image(entry), prefetched=True)
             except InputError as error:
                 return entry, InputError(str(error))  # its traceback would keep the file's bytes alive
 
         outcomes: Iterator[tuple[Entry, Frame | InputError]] = map(read, entries)
         if self._threaded:
-            outcomes = prefetch(read, entries, self._predictor.batch, lambda entry: decoded_bytes(_image(entry)))
+            threads = 1 if track else THREADS  # frames are scaled in their order
+            outcomes = prefetch(read, entries, predictor.batch, lambda entry: decoded_bytes(_image(entry)), threads)
         for entry, outcome in outcomes:
             if isinstance(outcome, InputError):
                 self._errors.append(outcome)

@@ -1,13 +1,15 @@
 """What moves through prediction: a source, its decoded frames, and their results."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fastuav.data.contrast import Ranges
 from fastuav.data.images import image_size, read_image, resize, to_bgr8
-from fastuav.data.rendering import AUTO, Rendering
+from fastuav.data.rendering import AUTO, Rendering, ValueRange
 from fastuav.detections import Detections
 from fastuav.errors import InputError
 from fastuav.io.addresses import Video
@@ -31,6 +33,8 @@ class Frame(NamedTuple):
     """Of the upright, full-size image; `height` likewise."""
     height: int
     path: Path | None
+    rendering: Rendering = AUTO
+    """What gives the same values when the file is read again."""
 
 
 class Result(NamedTuple):
@@ -42,6 +46,16 @@ class Result(NamedTuple):
     """Of a video, the frame with its full-size pixels. A still image is `found.image()`."""
     reader: Reader | None = None
     """The open video, which is one object for all its frames."""
+    decoded: NDArray[np.uint8] | None = None
+    """An image file as the network got it, if a step will ask for `pixels`."""
+
+    def pixels(self, long_side: int) -> NDArray[np.uint8] | None:
+        """The image at `long_side` or larger, or at its full size, if possible without decoding it again."""
+        if self.video_frame:
+            return self.video_frame.pixels
+        if self.decoded is not None and max(self.decoded.shape[:2]) >= min(long_side, max(self.found.size or (0,))):
+            return self.decoded
+        return self.found.load_image() if self.found.load_image and not self.found.load_preview else None
 
 
 def load_frame(image: Image, long_side: int | None, resize_later: bool = False, rendering: Rendering = AUTO) -> Frame:
@@ -50,10 +64,23 @@ def load_frame(image: Image, long_side: int | None, resize_later: bool = False, 
     `resize_later` leaves any but a huge array to the network's device.
     """
     if isinstance(image, Path):
-        return Frame(read_image(image, long_side, rendering), *image_size(image), image)
+        return Frame(read_image(image, long_side, rendering), *image_size(image), image, rendering)
     image = to_bgr8(image)
     later = resize_later and image.nbytes <= _MAX_UPLOAD_BYTES
     return Frame(resize(image, long_side) if long_side and not later else image, image.shape[1], image.shape[0], None)
+
+
+def load_in_clip(path: Path, long_side: int | None, rendering: Rendering, ranges: Ranges) -> Frame:
+    """`load_frame` for the next file of a clip, whose 16-bit or float values are scaled like those before it."""
+
+    def keep_range(values: np.ndarray) -> ValueRange:
+        nonlocal rendering
+        value_range = ranges(values)
+        rendering = replace(rendering, value_range=value_range)
+        return value_range
+
+    pixels = read_image(path, long_side, rendering, keep_range)
+    return Frame(pixels, *image_size(path), path, rendering)
 
 
 def decoded_bytes(image: Image) -> int:

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")
-_THREADS = min(os.cpu_count() or 1, 8)
+THREADS = min(os.cpu_count() or 1, 8)
 _MAX_BYTES_AHEAD = 2**29
 
 
@@ -17,7 +17,7 @@ def prefetch(
     items: Iterable[_T],
     lead: int,
     weigh: Callable[[_T], int] = lambda _: 0,
-    threads: int = _THREADS,
+    threads: int = THREADS,
 ) -> Generator[_R, None, None]:
     """`map`, on threads that keep a bounded number of results ready: `lead`, and one for each thread.
 

@@ -130,7 +130,7 @@ def test_pytorch_takes_over_aloud_where_openvino_fails(images, monkeypatch, caps
 def test_a_generators_first_result_does_not_wait_for_a_batch(weights, two_threads):
     frames = iter([np.zeros((64, 64, 3), np.uint8)] * 50)
     next(fastuav.Detector(weights).stream(frame for frame in frames))
-    assert len(list(frames)) >= 50 - (2 + prefetch._THREADS)
+    assert len(list(frames)) >= 50 - (2 + prefetch.THREADS)
 
 
 def test_threads_and_batches_get_their_own_results(images, two_threads):

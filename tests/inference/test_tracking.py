@@ -6,6 +6,7 @@ import json
 import threading
 from collections import defaultdict
 from dataclasses import replace
+from unittest import mock
 
 import av
 import cv2
@@ -15,6 +16,7 @@ import pytest
 
 import fastuav
 from fastuav import cli
+from fastuav.data import images as image_files
 from fastuav.inference.tracking.camera_motion import CameraMotion
 from tests.support import videos
 from tests.support.boxes import from_rows
@@ -226,6 +228,43 @@ def test_videos_and_folders_of_frames_give_mot_files_that_an_evaluator_reads(cli
         np.testing.assert_allclose(rows[["X", "Y", "Width", "Height"]], np.hstack([low - 1, high - low]))  # its shift
     with pytest.raises(fastuav.InputError, match=r"b\.txt"):
         tracked(folders[1], tmp_path / "out", format="mot")
+
+
+def test_a_folder_of_frames_is_decoded_once_also_where_the_network_shrinks_it(clip, tmp_path):
+    images, truth = clip[1][:6], clip[2][:6]
+    for number, image in enumerate(images):
+        cv2.imwrite(tmp_path / f"{number}.bmp", cv2.resize(image, None, fx=2, fy=2, interpolation=cv2.INTER_NEAREST))
+    with mock.patch.object(image_files, "_decode", wraps=image_files._decode) as decode:
+        assert_one_id_each(tracked(tmp_path), 2 * np.array(truth))
+    assert decode.call_count == len(images)
+
+
+@pytest.mark.parametrize("suffix", ["png", "tif"])
+def test_a_folder_of_16_bit_frames_keeps_its_contrast_when_something_warm_enters(suffix, tmp_path):
+    class Seeing(Squares):
+        def find(self, image):
+            seen.append(image)
+            return super().find(image)
+
+    seen, cold = [], np.tile(np.arange(7000, 7096, dtype=np.uint16), (64, 1))
+    warm = cv2.rectangle(cold.copy(), (0, 0), (5, 5), 7120, -1)
+    for folder, frames in ("a", [cold, warm]), ("b", [warm]):
+        (tmp_path / folder).mkdir()
+        for number, frame in enumerate(frames):
+            cv2.imwrite(tmp_path / f"{folder}/{number}.{suffix}", frame)
+    results = list(videos.stream([tmp_path / "a", tmp_path / "b"], None, Seeing(), track=True))
+    assert [image[-1, -1, 0] for image in seen] == [255, 255, round(255 * 95 / 120)]
+    np.testing.assert_array_equal([found.image() for found in results], seen)
+
+
+@pytest.mark.parametrize(("between", "ids"), [("cut", [3, 4]), ("black", [1, 2]), ("blur", [1, 2])])
+def test_a_cut_ends_all_tracks_but_a_spoilt_frame_does_not(between, ids):
+    one, other = (cv2.warpAffine(ground(np.random.default_rng(seed)), pose(0, 0, 0), SIZE) for seed in range(2))
+    after = {"cut": [other, other], "black": [0 * one, one], "blur": [cv2.blur(one, (45, 45)), one]}[between]
+    tracker = fastuav.Tracker()
+    for image in one, one, one, *after:
+        found = tracker.update(boxes([(50, 50), (200, 90)]), image)
+    assert (found.track_ids.tolist(), found.track_counts) == (ids, {"car": ids[-1]})
 
 
 def test_a_live_source_that_is_stopped_is_counted(clip, capsys):

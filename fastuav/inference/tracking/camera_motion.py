@@ -4,10 +4,12 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-_SIDE = 320  # frames are compared at this long side
+SIDE = 320  # frames are compared at this long side
 _CORNERS, _MIN_INLIERS = 100, 10
 _ANGLES = np.radians(np.arange(-20, 21))
 _VOTERS = 24
+_SAME_SCENE = 0.5  # the correlation of two frames' coarse layouts, which blur, exposure and a jerk hardly lower
+_BLANK = 2  # grey levels of standard deviation
 
 
 class CameraMotion:
@@ -15,35 +17,52 @@ class CameraMotion:
 
     def __init__(self) -> None:
         self._last: tuple[np.ndarray, np.ndarray] | None = None
+        self._followed = False
+        self.scene_changed = False
+        """Whether the camera was followed up to the last frame, and the newest shows something else."""
 
-    def update(self, image: NDArray[np.uint8], boxes_xyxy: np.ndarray) -> np.ndarray | None:
-        """From the last BGR image's pixels to this one's, or None if their backgrounds cannot be matched."""
+    def update(
+        self, image: NDArray[np.uint8], boxes_xyxy: np.ndarray, size: tuple[int, ...] | None = None
+    ) -> np.ndarray | None:
+        """From the last BGR image's pixels to this one's, or None if their backgrounds cannot be matched.
+
+        If `image` is shrunken, `size` is the width and height that the boxes and the result refer to.
+        """
         grey = _thumbnail(image)
-        scale = np.divide(grey.shape[::-1], image.shape[1::-1])
+        scale = np.divide(grey.shape[::-1], size or image.shape[1::-1])
         last, self._last = self._last, (grey, _background(grey.shape, boxes_xyxy * np.tile(scale, 2)))
         if last is None or last[0].shape != grey.shape:
+            self._followed = self.scene_changed = False
             return None
         warp = _by_flow(*last, grey)
         if warp is None and (guess := _by_features(*last, grey)) is not None:
             turned, mask = (cv2.warpPerspective(each, guess, grey.shape[::-1]) for each in last)
             rest = _by_flow(turned, cv2.erode(mask, np.ones((9, 9), np.uint8)), grey)
             warp = guess if rest is None else rest @ guess
+        self.scene_changed = self._followed and warp is None and _are_unlike(last[0], grey)
+        self._followed = warp is not None
         shrink = np.array([[scale[0], 0, -0.5], [0, scale[1], -0.5], [0, 0, 1]])  # OpenCV's pixel centres are integers
         return None if warp is None else np.linalg.inv(shrink) @ warp @ shrink
 
 
 def _thumbnail(image: NDArray[np.uint8]) -> np.ndarray:
     """Sampled at twice the size and then averaged, since averaging every pixel takes longer than all the rest."""
-    scale = min(1, _SIDE / max(image.shape[:2]))
+    scale = min(1, SIDE / max(image.shape[:2]))
     size = [max(1, round(side * scale)) for side in image.shape[1::-1]]
     grey = cv2.cvtColor(cv2.resize(image, (2 * size[0], 2 * size[1])), cv2.COLOR_BGR2GRAY)
     return cv2.resize(grey, size, interpolation=cv2.INTER_AREA)
 
 
+def _are_unlike(before: np.ndarray, after: np.ndarray) -> bool:
+    """A blank frame, as in a lost signal, is unlike nothing."""
+    coarse = np.array([cv2.resize(each, (8, 6), interpolation=cv2.INTER_AREA).ravel() for each in (before, after)])
+    return bool(coarse.std(axis=1).min() > _BLANK and np.corrcoef(coarse)[0, 1] < _SAME_SCENE)
+
+
 def _background(shape: tuple[int, ...], boxes_xyxy: np.ndarray) -> np.ndarray:
     """A mask without the objects, which may move by themselves."""
     mask = np.full(shape, 255, np.uint8)
-    for left, top, right, bottom in np.add(boxes_xyxy, (-2, -2, 3, 3)).clip(0, _SIDE).astype(int).tolist():
+    for left, top, right, bottom in np.add(boxes_xyxy, (-2, -2, 3, 3)).clip(0, SIDE).astype(int).tolist():
         mask[top:bottom, left:right] = 0
     return mask
 

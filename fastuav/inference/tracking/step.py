@@ -15,15 +15,13 @@ from fastuav.io.sources import Item, folder_of
 
 def track(results: Iterator[Result]) -> Iterator[Result]:
     """A new tracker for each video, each folder of frames and each run of arrays."""
-    from fastuav.inference.tracking.tracker import Tracker  # late: it imports SciPy
+    from fastuav.inference.tracking.tracker import Tracker, follow  # late: it imports SciPy
 
     for _, frames in itertools.groupby(results, lambda result: result.reader or folder_of(result.entry.item)):
         tracker, last = Tracker(), None
         try:
             for result in frames:
-                last = result._replace(
-                    found=tracker.update(result.found, result.video_frame and result.video_frame.pixels)
-                )
+                last = follow(tracker, result)
                 yield last
         finally:  # also after Ctrl-C, which is how a live source ends
             if last:
@@ -36,12 +34,12 @@ class FrameByFrame(threading.local):
     _video: object = None
 
     def __call__(self, results: Iterator[Result]) -> Iterator[Result]:
-        from fastuav.inference.tracking.tracker import Tracker
+        from fastuav.inference.tracking.tracker import Tracker, follow
 
         for result in results:
             if (video := (folder_of(result.entry.item), result.found.size)) != self._video:
                 self._video, self._tracker = video, Tracker()
-            yield result._replace(found=self._tracker.update(result.found))
+            yield follow(self._tracker, result)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), ()

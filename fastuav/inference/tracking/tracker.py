@@ -11,8 +11,9 @@ from fastuav.detections import Detections
 from fastuav.errors import InputError
 from fastuav.geometry import duplicates
 from fastuav.inference.tracking.association import Matches, associate
-from fastuav.inference.tracking.camera_motion import CameraMotion, align_points
+from fastuav.inference.tracking.camera_motion import SIDE, CameraMotion, align_points
 from fastuav.inference.tracking.tracks import TRACK, corrected, from_boxes, predict, sides, warped
+from fastuav.io.frames import Result
 from fastuav.io.reader import USUAL_RATE
 
 _CONFIRMING_EVIDENCE, _FIRST_FRAME_EVIDENCE = 0.6, 0.3
@@ -52,6 +53,9 @@ class Tracker:
         size = found.size if image is None else image.shape[1::-1]
         if found.size not in (None, size):
             raise InputError(f"the boxes belong to an image of {found.size} pixels, not {size}; give that one")
+        return self._update(found, image, size)
+
+    def _update(self, found: Detections, image: NDArray[np.uint8] | None, size: tuple[int, ...] | None) -> Detections:
         seconds = self._seconds_until(found.time)
         if size and self._size not in (None, size):  # a stream may change its resolution
             self._tracks = warped(self._tracks, np.diag([*np.divide(size, self._size), 1]))
@@ -59,7 +63,7 @@ class Tracker:
 
         xyxy = found.xyxy.reshape(-1, 4).astype(float)
         valid = np.isfinite(xyxy).all(1) & np.isfinite(found.scores)
-        motion = None if image is None else self._camera.update(image, xyxy[valid])
+        motion = None if image is None else self._camera.update(image, xyxy[valid], size)
         self._camera_lost = image is not None and motion is None
         track_ids = np.full(len(found), -1, np.int64)
         track_ids[valid] = self._step(xyxy[valid], found.scores[valid], found.class_ids[valid], seconds, motion)
@@ -88,6 +92,11 @@ class Tracker:
         predict(self._tracks, seconds)
         tracks = self._tracks if motion is None else warped(self._tracks, motion)
         tracks, matches = self._match(self._without_ended(tracks), boxes)
+        if self._camera_lost and self._camera.scene_changed:
+            confirmed = tracks["id"] >= 0
+            if (confirmed[matches.tracks] & matches.close).sum() < max(3, len(boxes) / 2):  # a cut
+                self._ended.update(tracks["class_id"][confirmed].tolist())
+                tracks, matches = self._match(tracks[:0], boxes)
         tracks[matches.tracks] = corrected(tracks[matches.tracks], boxes[matches.boxes])
 
         owners = np.full(len(boxes), -1)
@@ -127,3 +136,8 @@ class Tracker:
             if (recent[again.tracks] & again.close).sum() >= max(2 * explained, 3, min(recent.sum(), len(boxes)) / 2):
                 return moved, again
         return tracks, matches
+
+
+def follow(tracker: Tracker, result: Result) -> Result:
+    """`Tracker.update` inside prediction, which has the frame at hand, if only at the network's size."""
+    return result._replace(found=tracker._update(result.found, result.pixels(SIDE), result.found.size))

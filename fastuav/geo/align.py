@@ -53,7 +53,12 @@ NO_FEATURES = Features(np.empty((0, 2)), np.empty((0, 128), np.uint8), 1)
 
 
 def find_features(path: Path, size: tuple[int, int]) -> Features:
-    grey = cv2.cvtColor(read_image(path, min(_SIDE, max(size))), cv2.COLOR_BGR2GRAY)
+    return features_of(read_image(path, min(_SIDE, max(size))), size)
+
+
+def features_of(image: NDArray[np.uint8], size: tuple[int, int]) -> Features:
+    """Of a shrunken BGR photo, whose full size is `size`."""
+    grey = cv2.cvtColor(image, cv2.COLOR_BGR2GRAY)
     pixel = max(size) / max(grey.shape)
     keypoints, descriptors = cv2.SIFT.create(contrastThreshold=0.02).detectAndCompute(grey, None)
     if not keypoints:

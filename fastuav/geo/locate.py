@@ -13,7 +13,8 @@ from fastuav.console import notice
 from fastuav.data.headers import read_header
 from fastuav.detections import Georeference
 from fastuav.errors import InputError
-from fastuav.geo.camera import MIN_DEPRESSION, NoPosition
+from fastuav.geo.association import centres
+from fastuav.geo.camera import MIN_DEPRESSION, Camera, NoPosition
 from fastuav.geo.photo import PhotoTags
 from fastuav.geo.telemetry import Telemetry, frame_camera
 from fastuav.io.frames import Result
@@ -46,14 +47,16 @@ def add_positions(results: Iterator[Result]) -> Iterator[Result]:
         for result in results:
             found = replace(result.found, with_positions=True)
             georeference = found.georeference
-            lonlat = found.lonlat if georeference.to_lonlat else None
-            lost = len(found) if lonlat is None else int(np.isnan(lonlat[:, 0]).sum())
-            if lonlat is None or lost:
+            place = georeference.to_lonlat
+            if isinstance(place, Camera):  # NaN for the same boxes, without the 3 ms that PROJ takes to start
+                place = place.to_ground
+            lost = int(np.isnan(place(centres(found))[:, 0]).sum()) if place else len(found)
+            if lost or not place:
                 reason = georeference.missing or _ABOVE_HORIZON
                 images[reason] += 1
                 objects[reason] += lost
                 first.setdefault(reason, found.path or found.source or "an array")
-                if lonlat is None and georeference.drone_lonlat:
+                if not place and georeference.drone_lonlat:
                     drone_only.add(reason)
             yield result._replace(found=found)
     finally:

@@ -16,10 +16,10 @@ _GPS_ERROR = 5  # metres between two photos' positions
 _MAX_RANGE = 5  # heights: farther away, an oblique view is too flat to match
 _REACH_WITHOUT_POSE = 150  # metres that a photo is taken to see, where only its GPS position is known
 _MAX_TURN = np.radians(20)
-_MIN_BASELINE = 2 * _GPS_ERROR  # metres, over which GPS errs by 30 degrees at most
+MIN_BASELINE = 2 * _GPS_ERROR  # metres, over which GPS errs by 30 degrees at most
 _MIN_HEADING_ERROR = 45  # degrees
 _MIN_CONSENSUS = 0.9  # the mean resultant length of several angles: 0.9 is a spread of 26 degrees
-_METRES_PER_DEGREE = 110_000  # of latitude, at least
+METRES_PER_DEGREE = 110_000  # of latitude, at least
 
 
 class Comparison(NamedTuple):
@@ -51,7 +51,7 @@ def neighbours(photos: Sequence[Detections]) -> Iterator[tuple[int, list[int]]]:
     places = np.array([photo.georeference.drone_lonlat for photo in photos])
     footprints = np.array([_footprint(photo) for photo in photos])
     centres, radii = footprints[:, :2], footprints[:, 2]
-    band = 2 * (np.linalg.norm(centres, axis=1) + radii + _GPS_ERROR).max() / _METRES_PER_DEGREE
+    band = 2 * (np.linalg.norm(centres, axis=1) + radii + _GPS_ERROR).max() / METRES_PER_DEGREE
     extent = np.ptp(places, axis=0) * (np.cos(np.radians(places[0, 1])), 1)
     for index in places[:, extent.argmax()].argsort(kind="stable").tolist():
         near = np.flatnonzero(np.abs(places[:, 1] - places[index, 1]) < band)
@@ -90,7 +90,7 @@ def heading_error(turns: Sequence[complex]) -> float | None:
     """The degrees to add to a photo's yaw, where its `Comparison.turns` agree on more than GPS can be wrong by."""
     total = sum(turns)
     degrees = -float(np.angle(total, deg=True))
-    is_sure = abs(total) > max(_MIN_BASELINE**2, _MIN_CONSENSUS * np.abs(turns).sum())
+    is_sure = abs(total) > max(MIN_BASELINE**2, _MIN_CONSENSUS * np.abs(turns).sum())
     return degrees if is_sure and abs(degrees) > _MIN_HEADING_ERROR else None
 
 

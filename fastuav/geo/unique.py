@@ -10,16 +10,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastuav.console import image_progress, notice
-from fastuav.detections import Detections, Georeference
+from fastuav.detections import Detections
 from fastuav.errors import InputError
 from fastuav.geo.align import NO_FEATURES, Features, align, find_features, project
 from fastuav.geo.association import Objects, centres, is_inside, match_boxes, without_duplicates
+from fastuav.geo.headings import report_corrected, report_disagreement, turned
 from fastuav.geo.overlaps import Comparison, camera_of, compare, heading_error, homography_by_tags, neighbours
 from fastuav.io.frames import Result
 
 _CACHED_PHOTOS = 320  # each has 0.4 MB of features
 _WELL_INSIDE = 0.1  # of the image's long side
-_NAMED_PAIRS = 5
 
 Pair = tuple[int, int]
 
@@ -35,7 +35,7 @@ def unique(results: Iterator[Result]) -> Iterator[Result]:
         for result in results:
             result = result._replace(found=replace(result.found, sightings=np.ones(len(result.found), np.int64)))
             if result.found.path and result.reader is None:
-                held.append(result)
+                held.append(result._replace(decoded=None))
             else:
                 passed += 1
                 yield result
@@ -107,17 +107,14 @@ class _Flight:
         # In how many thirds of its overlaps a photo disagrees. Less than one is taken for the noise of GPS.
         doubt = [3 * disputes[index] // max(disputes[index] + self._agreeing[index], 1) for index in range(len(photos))]
         ids = self._objects.ids()
-        self._report_disagreement({pair: gap for pair, gap in gaps.items() if doubt[pair[0]] or doubt[pair[1]]})
+        doubted = {self._names(pair): gap for pair, gap in gaps.items() if doubt[pair[0]] or doubt[pair[1]]}
+        report_disagreement(doubted, " Objects were merged by the pixels.")
         self._report_unaligned(np.split(ids, self._objects.starts[1:-1]))
         views = self._best_views(ids, doubt)
         errors = {index: error for index, turns in sorted(self._turns.items()) if (error := heading_error(turns))}
-        if errors := {index: error for index, error in errors.items() if doubt[index]}:
-            first = min(errors)
-            _warn(
-                f"The headings of {len(errors):,} photos were corrected from their pixels and GPS positions"
-                f" (first: {photos[first].path}, by {abs(errors[first]):.0f} degrees)."
-            )
-        return [_turned(view, errors[index]) if index in errors else view for index, view in enumerate(views)]
+        errors = {index: error for index, error in errors.items() if doubt[index]}
+        report_corrected([(photos[index].path, error) for index, error in errors.items()])
+        return [turned(view, errors[index]) if index in errors else view for index, view in enumerate(views)]
 
     def _link(self, first: int, second: int) -> None:
         if not (alignment := align(self._features(first), self._features(second))):
@@ -168,14 +165,6 @@ class _Flight:
         parts = np.split(sightings, self._objects.starts[1:-1])
         return [replace(photo, sightings=part)[part > 0] for photo, part in zip(photos, parts, strict=True)]
 
-    def _report_disagreement(self, gaps: dict[Pair, float]) -> None:
-        if worst := Counter(gaps).most_common(_NAMED_PAIRS):
-            _warn(
-                f"Pixels and tags disagree in {len(gaps):,} pairs of photos. Objects were merged by the pixels,"
-                " but their positions may be wrong: check the heading, height and focal length."
-                + "".join(f"\n  {self._names(pair)}: the same features land {gap:.0f} m apart" for pair, gap in worst)
-            )
-
     def _report_unaligned(self, ids: list[NDArray[np.int64]]) -> None:
         """Only of pairs that both have unmerged objects where, by the tags, they overlap."""
 
@@ -194,13 +183,6 @@ class _Flight:
 
     def _names(self, pair: Pair) -> str:
         return " and ".join(str(self._photos[index].path) for index in pair)
-
-
-def _turned(photo: Detections, degrees: float) -> Detections:
-    camera = camera_of(photo)
-    assert camera
-    corrected = functools.partial(Georeference, replace(camera, yaw=camera.yaw + degrees), camera.lonlat)
-    return replace(photo, load_georeference=corrected)
 
 
 def _features(photos: Sequence[Detections], index: int) -> Features:

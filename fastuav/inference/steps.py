@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from fastuav.geo.headings import check_headings
 from fastuav.geo.locate import add_positions, locate
 from fastuav.geo.unique import unique
 from fastuav.inference.config import PredictConfig
@@ -25,7 +26,9 @@ def build_steps(config: PredictConfig, classes: tuple[str, ...], tracking: Step 
     steps.append(functools.partial(locate, focal_35mm=config.focal_length))
     if config.unique:
         steps.append(unique)
-    if config.positions or config.format == "geojson":
+    elif config.with_positions:
+        steps.append(check_headings)
+    if config.with_positions:
         steps.append(add_positions)
     return steps
 

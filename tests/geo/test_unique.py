@@ -11,6 +11,7 @@ import pytest
 from fastuav import Detections
 from fastuav.geo import overlaps
 from fastuav.geo.align import align, find_features
+from fastuav.geo.headings import check_headings
 from fastuav.geo.unique import unique
 from tests.support.survey import Pose, metres_from, results_of, sight, write_photo
 from tests.support.videos import SquareFinder, scene, stream, write_video
@@ -106,12 +107,42 @@ def test_a_wrong_heading_is_corrected_from_pixels_and_gps(errors, car_park, tmp_
         np.testing.assert_allclose(metres_from(found.locate(pose.project(BAYS))), BAYS, atol=0.3)
 
 
+@pytest.mark.parametrize(("step", "wrong"), [(12, ()), (12, (1,)), (12, (0, 1, 2)), (4, range(7))])
+def test_positions_get_corrected_headings_without_unique_too(step, wrong, car_park, tmp_path, capsys):
+    poses = [Pose(east, -36, 30, 70) for east in range(26, 51, step)]
+    survey(tmp_path, car_park, poses, [replace(pose, yaw=70 + 180 * (n in wrong)) for n, pose in enumerate(poses)])
+    for pose, found in zip(poses, stream(tmp_path, positions=True), strict=True):
+        np.testing.assert_allclose(metres_from(found.locate(pose.project(BAYS))), BAYS, atol=0.3)
+    said = capsys.readouterr().err
+    assert f"headings of {len(wrong)} photos" in said and "disagree" not in said if wrong else not said
+
+
+def test_tags_that_no_heading_explains_are_reported_without_unique_too(car_park, tmp_path, capsys):
+    poses = [Pose(east, -36, 30) for east in (30, 45)]
+    survey(tmp_path, car_park, poses, [replace(pose, height=70) for pose in poses])
+    list(stream(tmp_path, positions=True))
+    said = capsys.readouterr().err
+    assert "disagree in 1 pairs" in said and "corrected" not in said
+
+
 def test_a_jump_of_gps_is_not_taken_for_a_wrong_heading(car_park, tmp_path, capsys):
     poses = [Pose(east, -36, 30) for east in (30, 45)]
     list(unique(survey(tmp_path, car_park, poses, [poses[0], replace(poses[1], east=42, north=-26)])))
     said = capsys.readouterr().err
     assert "disagree" in said
     assert "corrected" not in said
+
+
+def test_photos_that_wait_for_the_check_of_their_headings_survive_ctrl_c(car_park, tmp_path):
+    def interrupted():
+        for result in survey(tmp_path, car_park, [Pose(east, -36, 30) for east in (30, 32)]):
+            yield result._replace(decoded=cv2.imread(result.found.path))
+        raise KeyboardInterrupt
+
+    after = []
+    with pytest.raises(KeyboardInterrupt):
+        after.extend(check_headings(interrupted()))
+    assert [result.found.path.name for result in after] == ["0.jpg", "1.jpg"]
 
 
 @pytest.mark.parametrize(("error", "format"), [(KeyboardInterrupt, "geojson"), (OSError, "image")])
@@ -188,9 +219,10 @@ def test_a_photo_is_compared_with_a_bounded_number_of_its_nearest(tmp_path):
     assert set(near[65][:4]) == {53, 64, 66, 77}
 
 
-def test_real_photos_that_are_turned_against_their_tags(real_data, capsys):
-    first, second = stream(real_data / "dji/turned", unique=True)
-    assert "28 m apart" in capsys.readouterr().err
+@pytest.mark.parametrize(("option", "said"), [("unique", "28 m apart"), ("positions", "headings of 2 photos")])
+def test_real_photos_that_are_turned_against_their_tags(option, said, real_data, capsys):
+    first, second = stream(real_data / "dji/turned", imgsz=640, **{option: True})
+    assert said in capsys.readouterr().err
     ties = align(*(find_features(each.path, each.size) for each in (first, second)))
     gaps = metres_from(first.locate(ties.source)) - metres_from(second.locate(ties.target))
     assert np.median(np.linalg.norm(gaps, axis=1)) < 2

@@ -59,6 +59,11 @@ def test_nothing_is_imported_that_is_not_needed(code, unwanted):
     assert not set(loaded) & {*unwanted.split(), "pycocotools", "triton", "torchvision"}
 
 
+def test_counting_gflops_does_not_import_the_compiler():
+    code = "import sys, fastuav; fastuav.Detector('ada-yolo').info(); print('torch._dynamo' in sys.modules)"
+    assert python(code) == "False\n"
+
+
 def test_it_trains_and_predicts_without_triton(tmp_path):
     code = """
 import pathlib, sys

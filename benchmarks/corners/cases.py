@@ -50,11 +50,7 @@ def _data(inputs):
     yield "`inspect`, the overlap check of 200 images", lambda n: ["inspect", inputs.flights(200 * n, True)]
     for format in "geojson", "deepforest", "dota":
         yield f"`inspect`, 10,000 boxes as {format}", lambda n, f=format: ["inspect", inputs.labels(f, 10_000 * n)]
-    for protocol in "coco", "visdrone":
-        yield (
-            f"`score --protocol {protocol}`, 500 images, 150,000 boxes",
-            lambda n, p=protocol: ["score", inputs.results(500 * n), inputs.labelled(500 * n), "--protocol", p],
-        )
+    yield "`score`, 500 images, 150,000 boxes", lambda n: ["score", inputs.results(500 * n), inputs.labelled(500 * n)]
 
 
 def _prediction(inputs):

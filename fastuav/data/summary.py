@@ -178,6 +178,7 @@ def _size_advice(samples: Sequence[Sample], imgsz: int) -> list[str]:
     at_full_size = (np.sqrt(_areas(samples)) < _TOO_SMALL).mean()
     if at_full_size < shares[imgsz]:
         cures.insert(0, f"With --tile, which trains at the images' own resolution, {at_full_size:.0%} are.")
+        cures.append("For a short run, use --recipe small-objects, which includes --tile.")
     none = "They are that small in the images themselves; a model with P2, such as ada-yolo, does best."
     return [" ".join([finding, *(cures or [none])])]
 

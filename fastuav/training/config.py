@@ -1,4 +1,4 @@
-"""The settings of training, and the papers' recipes. This imports no PyTorch."""
+"""The settings of training, and the recipes. This imports no PyTorch."""
 
 import contextlib
 import sys
@@ -19,8 +19,18 @@ RECIPES: dict[str, dict[str, Any]] = {
     "yolov8": {"epochs": 100, "batch": 16, "schedule": "linear", "box_loss": "ciou"},
     "ada-yolo": {"epochs": 300, "batch": 8, "schedule": "cosine", "box_loss": "ciou"},
     "msconv-yolo": {"epochs": 200, "batch": 32, "schedule": "linear", "box_loss": "wiou3"},
+    "small-objects": {
+        "epochs": 10,
+        "batch": 8,
+        "schedule": "one-cycle",
+        "box_loss": "ciou",
+        "optimizer": "muon",
+        "tile": True,
+        "crop": 320,
+    },
 }
-"""Where the recipes differ. They share every other default of `TrainConfig`."""
+"""Where the recipes differ. They share `_UNLESS_NAMED`, and every other default of `TrainConfig`."""
+_UNLESS_NAMED = {"optimizer": "sgd", "tile": False, "crop": None}
 
 RECIPE_NOMINAL_BATCH = 64
 ENOUGH_UPDATES = 5000
@@ -36,9 +46,6 @@ class OptimizerDefaults(NamedTuple):
     warmup_bias_lr: float
 
 
-_DEFAULTS_SET_BY = {"recipe": tuple(RECIPES["yolov8"]), "optimizer": OptimizerDefaults._fields}
-
-
 @dataclass(frozen=True, kw_only=True)
 class _RunConfig(Settings):
     model: str | None = setting(None, "ada-yolo (the default), msconv-yolo, or a name such as yolov8n+p2+asff.")
@@ -47,8 +54,8 @@ class _RunConfig(Settings):
         None, "Classes of the weights or teacher that the data names otherwise: person=pedestrian,motorcycle=motor."
     )
     freeze: int = setting(0, "Freeze layers 0 to N-1, batch norms too. 10 is the backbone (YOLO11: 11).", 0)
-    recipe: Literal["yolov8", "ada-yolo", "msconv-yolo"] | None = setting(
-        None, "Sets epochs, batch, schedule and box loss. Default: the model's own."
+    recipe: Literal["yolov8", "ada-yolo", "msconv-yolo", "small-objects"] | None = setting(
+        None, "A set of defaults; small-objects is for short runs, with tiles and Muon. Default: the model's paper's."
     )
     epochs: int | None = setting(None, "Training epochs. Default: the recipe's.", 1)
     batch: int | None = setting(None, "Batch size, over all processes. Default: the recipe's, if it fits.", 1)
@@ -67,27 +74,29 @@ class _RunConfig(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class _OptimizerConfig(Settings):
-    optimizer: str = setting("sgd", "sgd (with Nesterov momentum) or adamw.")
-    lr: float | None = setting(None, "The initial learning rate. Default: 0.01, or 0.001 for adamw.", 0, 10)
+    optimizer: str | None = setting(None, "sgd (with Nesterov momentum), adamw or muon. Default: the recipe's.")
+    lr: float | None = setting(None, "The initial learning rate. Default: 0.01; adamw 0.001; muon 0.006.", 0, 10)
     pretrained_lr_share: float = setting(1.0, "The learning rate of pretrained layers, as a fraction of --lr.", 0, 1)
-    schedule: Literal["linear", "cosine"] | None = setting(None, "Learning-rate decay. Default: the recipe's.")
+    schedule: Literal["linear", "cosine", "one-cycle"] | None = setting(
+        None, "Learning-rate decay. Default: the recipe's."
+    )
     final_lr_share: float = setting(0.01, "The final learning rate, as a fraction of --lr.", 0, 1)
-    momentum: float | None = setting(None, "Default: 0.937. For adamw it is beta1, by default 0.9.", 0, 0.9999)
+    momentum: float | None = setting(None, "Momentum, or AdamW's beta1. Default: 0.937 for sgd, else 0.9.", 0, 0.9999)
     weight_decay: float | None = setting(
-        None, "For an update of 64 images; biases and norms have none. Default: 0.0005, or 0.05 for adamw.", 0, 1
+        None, "Weight decay at a batch of 64; biases and norms have none. Default: 0.0005 for sgd, else 0.05.", 0, 1
     )
     nominal_batch: int | None = setting(
         None,
-        f"Gradient accumulation, in images. Default: {RECIPE_NOMINAL_BATCH}, or fewer for {ENOUGH_UPDATES:,} updates.",
+        f"Images summed for an update. Default: {RECIPE_NOMINAL_BATCH}, or fewer for {ENOUGH_UPDATES:,} updates.",
         1,
     )
     max_grad_norm: float = setting(10.0, "Clip the gradient norm to this.", 1e-6)
-    warmup_epochs: float = setting(3.0, "Epochs of warm-up; at most all but the last.", 0)
+    warmup_epochs: float = setting(3.0, "Epochs of warm-up; at most all but the last, or 5% of a one-cycle run.", 0)
     warmup_momentum: float | None = setting(
-        None, "Momentum at the start of the warm-up. Default: 0.8, or 0.9 for adamw.", 0, 0.9999
+        None, "Momentum at the start of the warm-up. Default: 0.8 for sgd, else 0.9.", 0, 0.9999
     )
     warmup_bias_lr: float | None = setting(
-        None, "The biases' learning rate at the start of the warm-up. Default: 0.1, or 0 for adamw.", 0, 10
+        None, "The biases' learning rate at the start of the warm-up. Default: 0.1 for sgd, else 0.", 0, 10
     )
     average_decay: float = setting(0.9999, "Decay of the weights' EMA, which is what is scored and saved.", 0, 1)
     average_ramp: int = setting(2000, "Warm-up of the EMA's decay, in updates.", 1)
@@ -120,10 +129,12 @@ class TrainConfig(Augmentation, _OptimizerConfig, _LossConfig, NetworkConfig, Pl
         record = read_settings(path / "config.yaml" if path.is_dir() else path)
         stored = cls.from_record(record, path)
         settings = {field.name: getattr(stored, field.name) for field in fields(cls)}
-        for choice, names in _DEFAULTS_SET_BY.items():
-            # A run stores the defaults that it took, and SGD's learning rate would ruin a run with AdamW.
-            if "format_version" in record and given.get(choice) not in (None, settings[choice]):
-                settings |= dict.fromkeys(names)
+        # A run stores the defaults that it took, and SGD's learning rate would ruin a run with AdamW.
+        if "format_version" in record:
+            if (recipe := given.get("recipe")) not in (None, stored.recipe):
+                settings |= dict.fromkeys(RECIPES.get(str(recipe), {}) | RECIPES.get(str(stored.recipe), {}))
+            if (given.get("optimizer") or settings["optimizer"]) != stored.optimizer:
+                settings |= dict.fromkeys(OptimizerDefaults._fields)
         return super().from_options(settings | {k: v for k, v in given.items() if v is not None or k not in settings})
 
     @classmethod
@@ -154,13 +165,16 @@ class TrainConfig(Augmentation, _OptimizerConfig, _LossConfig, NetworkConfig, Pl
             raise InputError(f"--model takes a name such as ada-yolo; for weights, use --weights {self.model}")
         model = Architecture.parse(self.model or "ada-yolo").name
         recipe = self.recipe or (model if model in RECIPES else "yolov8")
-        chosen = {name: getattr(self, name) or value for name, value in RECIPES[recipe].items()}
-        chosen |= {"model": model, "recipe": recipe, "imgsz": self.imgsz or 640, "tile": bool(self.tile)}
+        chosen = {**_UNLESS_NAMED, **RECIPES[recipe], "model": model, "recipe": recipe, "imgsz": self.imgsz or 640}
+        chosen["crop"] = chosen["crop"] if (chosen["crop"] or 0) < chosen["imgsz"] else None
+        chosen |= {
+            name: value for name in (*_UNLESS_NAMED, *RECIPES[recipe]) if (value := getattr(self, name)) is not None
+        }
         if chosen["box_loss"] not in BOX_LOSSES:
             raise InputError(f"box_loss must be one of {', '.join(BOX_LOSSES)}; got {self.box_loss!r}")
-        if self.optimizer.lower() not in OPTIMIZERS:
+        chosen["optimizer"] = chosen["optimizer"].lower()
+        if chosen["optimizer"] not in OPTIMIZERS:
             raise InputError(f"optimizer must be one of {', '.join(OPTIMIZERS)}; got {self.optimizer!r}")
-        chosen["optimizer"] = self.optimizer.lower()
         defaults = OPTIMIZERS[chosen["optimizer"]].defaults._asdict()
         chosen |= {name: value for name, value in defaults.items() if getattr(self, name) is None}
         self._check_combinations(RECIPES[recipe]["box_loss"])
@@ -204,6 +218,7 @@ class ResolvedConfig(TrainConfig):
     batch: int
     nominal_batch: int
     box_loss: str
+    optimizer: str
     close_mosaic: int
     imgsz: int
     tile: bool

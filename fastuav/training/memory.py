@@ -12,8 +12,8 @@ from fastuav.runtime.memory import available_memory
 _PROBE_SIZE = 64
 # Beside what the forward pass saves: the backward pass's own maps, workspaces, and gaps between allocations.
 _OVERHEAD = 2.0
-# The weights, their EMA, up to four flat buffers of the updater, the gradients, and the copy that is validated.
-_COPIES_OF_WEIGHTS = 8
+# The weights, their EMA, up to five flat buffers of the updater, the gradients, and the copy that is validated.
+_COPIES_OF_WEIGHTS = 9
 
 
 def free_memory(device: torch.device, processes: int) -> int:

@@ -46,7 +46,7 @@ class Loader:
     It yields images (B, 3, S, S), float32 RGB from 0 to 1, and their `Targets`, both on `device`. `options` are
     `train`'s data options, such as `imgsz`, `batch`, `seed`, `tile` or `mosaic`. With `pad`, the targets are padded to
     a size that seldom changes, for a CUDA graph or `torch.compile`. If `torch.distributed` is initialised, the
-    processes share each batch out.
+    processes split each batch.
     """
 
     def __init__(
@@ -63,7 +63,7 @@ class Loader:
         self.classes.preprocessing = {name: getattr(config, name) for name in ("imgsz", "tile", "bands", "value_range")}
         self.classes.category_ids, self.classes.trained_on = dataset.category_ids, split.trained_on
         self.epoch = 0
-        """Of the next pass. It decides the order and the augmentation, so set it to resume."""
+        """The epoch that the next pass yields. It decides the order and the augmentation, so set it to resume."""
         self.mosaic = True
         """Set this to False for the last epochs, as `train` does."""
         self._loader = TrainLoader(

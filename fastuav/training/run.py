@@ -58,8 +58,11 @@ class Run:
 
     def __init__(self, folder: str | Path) -> None:
         self.folder = Path(folder).expanduser()
+        """The run folder."""
         self.best = self.folder / "best.safetensors"
+        """The weights of the epoch with the highest AP."""
         self.last = self.folder / "last.safetensors"
+        """The weights of the last finished epoch."""
         self.curves = self.folder / "curves.png"
         self.events = self.folder / "events.out.tfevents.fastuav"
         self._config = self.folder / "config.yaml"

@@ -8,6 +8,7 @@ from fastuav.training.config import RECIPE_NOMINAL_BATCH, ResolvedConfig
 _T = TypeVar("_T")
 
 NORM_MOMENTUM = 0.03  # that of every batch norm in the built-in networks
+ONE_CYCLE_WARMUP = 0.05  # of the run, at most
 
 
 class Rates(NamedTuple, Generic[_T]):
@@ -32,7 +33,15 @@ class Schedule:
         self._config, self._epochs, self._batches = config, config.epochs, batches
         self._accumulate = config.accumulate
         self._weight_decay = config.weight_decay * config.batch * self._accumulate / RECIPE_NOMINAL_BATCH
-        self._warmup = min(config.warmup_epochs, config.epochs - 1) * batches
+        longest = config.epochs * ONE_CYCLE_WARMUP if config.schedule == "one-cycle" else config.epochs - 1
+        self._warmup = min(config.warmup_epochs, longest) * batches
+
+    def _lr(self, batch: int) -> float:
+        """Without the warm-up. The papers' schedules step once an epoch; `one-cycle` falls linearly with each batch."""
+        config = self._config
+        done = (batch / self._batches if config.schedule == "one-cycle" else batch // self._batches) / self._epochs
+        left = (1 + math.cos(math.pi * done)) / 2 if config.schedule == "cosine" else 1 - done
+        return config.lr * (config.final_lr_share + (1 - config.final_lr_share) * left)
 
     def _warmup_progress(self, batch: int) -> float:
         return min(batch / self._warmup, 1.0) if self._warmup else 1.0
@@ -46,18 +55,13 @@ class Schedule:
         return [*updates[:-1], True]
 
     def epoch(self, epoch: int) -> list[Rates[float]]:
-        config = self._config
-        done = epoch / self._epochs
-        left = (1 + math.cos(math.pi * done)) / 2 if config.schedule == "cosine" else 1 - done
-        lr = config.lr * (config.final_lr_share + (1 - config.final_lr_share) * left)
-
-        updates = self._updates(epoch)
+        config, updates = self._config, self._updates(epoch)
         warm_epochs = min(epoch, math.ceil(self._warmup / self._batches))
         count = sum(sum(self._updates(e)) for e in range(warm_epochs)) + (epoch - warm_epochs) * sum(updates)
         rates = []
         for batch, update in enumerate(updates, epoch * self._batches):
             count += update
-            progress = self._warmup_progress(batch)
+            lr, progress = self._lr(batch), self._warmup_progress(batch)
             rates.append(
                 Rates(
                     lr=lr * progress,

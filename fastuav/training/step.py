@@ -78,7 +78,8 @@ class Step:
             )
         # The loss is a sum over images, and the processes' gradients are averaged.
         finite = self.updater.backward(loss * self._processes)
-        self.updater.step(Rates(*rates))
+        with autocast(self._device, self._dtype):  # for Muon's matrix products
+            self.updater.step(Rates(*rates))
         self.totals[:-1] += terms.masked_fill(~finite, 0)
         self.totals[-1:] += finite
 

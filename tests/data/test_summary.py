@@ -59,3 +59,4 @@ def test_the_sheet_draws_boxes_where_they_are(tmp_path):
 def test_tiles_are_advised_where_resizing_makes_objects_tiny(tmp_path, imgsz, advised):
     advice = summarize(load_dataset(write_yolo(tmp_path, {"a": [(0, 8, 8, 10, 10)]})), imgsz)["advice"]
     assert ("With --tile, which trains at the images' own resolution, 0% are" in advice[0]) == advised
+    assert ("--recipe small-objects" in advice[0]) == advised

@@ -32,7 +32,7 @@ def save_weights(name, path):
 
 def test_training_with_every_option_that_adds_state_to_the_step(scenes, tmp_path, device):
     teacher = save_weights("small", tmp_path / "teacher.safetensors")
-    options = {"precision": "fp16", "box_loss": "wiou3", "optimizer": "adamw", "freeze": 1, "teacher": str(teacher)}
+    options = {"precision": "fp16", "box_loss": "wiou3", "optimizer": "muon", "freeze": 1, "teacher": str(teacher)}
     options |= {"class_weights": "balanced", "rotate90": 0.5, "degrees": 30, "mixup": 0.5, "copy_paste": 0.5}
     assert_graph_trains_as_eager(scenes, tmp_path, device, **options)
 

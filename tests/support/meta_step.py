@@ -83,7 +83,7 @@ def with_teacher(name, data, device):
 def launches_on_meta(folder):
     """For steps early and late in a run: both detectors', and those of every option for fine-tuning."""
     data, meta = load_dataset(folder), torch.device("meta")
-    tuning = {"optimizer": "adamw", "freeze": 4, "pretrained_lr_share": 0.1, "pretrained": ["model.5.conv.weight"]}
+    tuning = {"optimizer": "muon", "freeze": 4, "pretrained_lr_share": 0.1, "pretrained": ["model.5.conv.weight"]}
     weighted = fastuav.DetectionLoss((4, 8, 16, 32), "nwd", class_weights=[2] * len(data.classes))
     cases = {
         "ada-yolo": {},

@@ -185,6 +185,23 @@ def test_the_command_line_wins_over_a_config_and_a_runs_own_repeats_it(scenes, t
         Detector().train(scenes, config=file)
 
 
+def test_the_recipe_for_small_objects_resumes_exactly_and_gives_way_to_another(scenes, renamed, tmp_path):
+    options = {"recipe": "small-objects", "model": "yolov8n", "weights": renamed, "epochs": 2, "imgsz": 64}
+    options |= {"val": False, "plots": False, "batch": 6}
+    whole = Detector().train(scenes, out=tmp_path / "whole", **options)
+    with pytest.raises(KeyboardInterrupt):
+        Detector().train(scenes, out=tmp_path / "broken", callbacks=[stop], **options)
+    Detector.resume(tmp_path / "broken")
+    assert Run(tmp_path / "broken").last.read_bytes() == whole.last.read_bytes()
+    assert Detector(whole.last).info()["tile"]
+
+    other = TrainConfig.from_options({"config": whole.folder, "recipe": "yolov8"}).resolve()
+    assert (other.optimizer, other.lr, other.schedule, other.tile, other.imgsz) == ("sgd", 0.01, "linear", False, 64)
+    whole.write_config(scenes, other)
+    back = TrainConfig.from_options({"config": whole.folder, "recipe": "small-objects"}).resolve()
+    assert (back.optimizer, back.lr, back.schedule, back.tile) == ("muon", 0.006, "one-cycle", True)
+
+
 def test_a_backbone_of_ones_own_freezes_as_a_whole():
     from fastuav.training.start import frozen_layers
     from tests.training.test_own_models import Pyramid

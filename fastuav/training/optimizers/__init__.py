@@ -7,6 +7,7 @@ from torch import Tensor
 from fastuav.training.config import OptimizerDefaults
 from fastuav.training.flat import FlatState
 from fastuav.training.optimizers.adamw import AdamW
+from fastuav.training.optimizers.muon import Muon
 from fastuav.training.optimizers.sgd import SGD
 from fastuav.training.schedule import Rates
 
@@ -25,4 +26,4 @@ class Optimizer(Protocol):
         """
 
 
-OPTIMIZERS: dict[str, type[Optimizer]] = {"sgd": SGD, "adamw": AdamW}
+OPTIMIZERS: dict[str, type[Optimizer]] = {"sgd": SGD, "adamw": AdamW, "muon": Muon}

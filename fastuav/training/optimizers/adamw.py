@@ -25,11 +25,15 @@ class AdamW:
         }
 
     def direction(self, gradient: Tensor, rates: Rates[Tensor], go: Tensor) -> Tensor:
+        direction = self._normalised(gradient, rates, go)
+        direction[self._flat.decayed].addcmul_(self._flat.weights[self._flat.decayed], rates.weight_decay)
+        return direction
+
+    def _normalised(self, gradient: Tensor, rates: Rates[Tensor], go: Tensor) -> Tensor:
+        """The direction without weight decay."""
         updates = self._updates.add_(go > 0).clamp(min=1).float()
         self._mean.lerp_(gradient, (1 - rates.momentum) * go)
         self._square.lerp_(gradient.square_(), (1 - _BETA2) * go)
         # 1 - beta2 ** updates, with the digits that float32 would lose in the subtraction
         deviation = torch.div(self._square, -(updates * math.log(_BETA2)).expm1(), out=gradient).sqrt_().add_(_EPS)
-        direction = torch.div(self._mean, deviation.mul_(1 - rates.momentum**updates), out=gradient)
-        direction[self._flat.decayed].addcmul_(self._flat.weights[self._flat.decayed], rates.weight_decay)
-        return direction
+        return torch.div(self._mean, deviation.mul_(1 - rates.momentum**updates), out=gradient)

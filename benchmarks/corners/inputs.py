@@ -105,7 +105,7 @@ class Inputs:
         return root
 
     def onnx(self, weights):
-        return fastuav.Detector(weights).export(self.folder / "model.onnx")
+        return fastuav.Detector(weights).export(self._new("onnx") / "model.onnx")
 
     def study(self):
         (path := self.folder / "study.yaml").write_text("rows: {plain: {model: yolov8n}, p2: {model: yolov8n+p2}}")

@@ -11,6 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import matplotlib
 import torch
 
 import fastuav
@@ -34,7 +35,8 @@ def time_process(module, arguments, folder, cpu):
     """The seconds, of the clock or of `cpu` time, and the peak memory of a module's `main`, as two cells of a table."""
     clock = (lambda: os.times().children_user + os.times().children_system) if cpu else time.perf_counter
     started, here = clock(), Path(tempfile.mkdtemp(dir=folder))
-    paths = {"PYTHONPATH": os.pathsep.join(sys.path), "XDG_CACHE_HOME": str(here)}  # each is a first run
+    paths = {"PYTHONPATH": os.pathsep.join(sys.path), "XDG_CACHE_HOME": str(here)}  # each is a first run on its data
+    paths["MPLCONFIGDIR"] = matplotlib.get_cachedir()  # but Matplotlib keeps its list of fonts
     command = [sys.executable, "-c", RUN.format(module), *map(str, arguments)]
     done = subprocess.run(command, cwd=here, env=os.environ | paths, capture_output=True)
     if done.returncode:

@@ -158,7 +158,9 @@ def _read_json(path: Path, dataset: Dataset, samples: Sequence[Sample]) -> _Stat
         likelier_first = (by_name, by_id) if str in kinds[0] - kinds[1] else (by_id, by_name)
         index = max(likelier_first, key=lambda index: len(index.keys() & ids))
     images = [_only(index, key, place(row), samples) for key, row in zip(ids, labels.values(), strict=True)]
-    require(np.isfinite(table).all(axis=1), "the box and the score must be finite; fix or remove the record")
+    require(
+        np.asarray(np.isfinite(table).all(axis=1)), "the box and the score must be finite; fix or remove the record"
+    )
     label = np.searchsorted(list(labels.values()), table[:, 0])
     classes = tuple(each.category_name for each in labels)
     return _Stated(
@@ -220,7 +222,7 @@ def _class_ids(rows: _Stated, dataset: Dataset) -> NDArray[np.int64]:
     if rows.names:  # matched by name, as `val` does, whatever the numbers
         places = match_names(rows.names, dataset.classes)
         cure = "write the data set's own ids with `predict --data`"
-        rows.require((places >= 0).any(keepdims=True), f"the data set has no class {rows.names[0]!r}; {cure}")
+        rows.require(np.array([places.max() >= 0]), f"the data set has no class {rows.names[0]!r}; {cure}")
         if unknown := sorted({name for name, place in zip(rows.names, places.tolist(), strict=True) if place < 0}):
             notice(f"The data set has no class {', '.join(unknown)}: such detections are not scored.")
         return np.where(places < 0, UNSCORED, places)[rows.label]

@@ -93,9 +93,9 @@ class Tracker:
         tracks = self._tracks if motion is None else warped(self._tracks, motion)
         tracks, matches = self._match(self._without_ended(tracks), boxes)
         if self._camera_lost and self._camera.scene_changed:
-            confirmed = tracks["id"] >= 0
-            if (confirmed[matches.tracks] & matches.close).sum() < max(3, len(boxes) / 2):  # a cut
-                self._ended.update(tracks["class_id"][confirmed].tolist())
+            has_id = tracks["id"] >= 0
+            if (has_id[matches.tracks] & matches.close).sum() < max(3, len(boxes) / 2):  # a cut
+                self._ended.update(tracks["class_id"][has_id].tolist())
                 tracks, matches = self._match(tracks[:0], boxes)
         tracks[matches.tracks] = corrected(tracks[matches.tracks], boxes[matches.boxes])
 

@@ -137,7 +137,7 @@ class AblationFolder:
 
 def _difference(recorded: Mapping[str, Any], wanted: Mapping[str, Any]) -> str | None:
     """The first one, as a phrase. A setting that a later release added counts as having had its default."""
-    recorded = terms_of(TrainConfig()) | dict(recorded)
+    recorded = terms_of(TrainConfig(optimizer="sgd")) | dict(recorded)
     for name, value in wanted.items():
         if recorded.get(name) != value:
             return f"made with {_HASHED.get(name, f'{name} {recorded.get(name)}, not {value}')}"

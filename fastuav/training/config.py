@@ -133,6 +133,7 @@ class TrainConfig(Augmentation, _OptimizerConfig, _LossConfig, NetworkConfig, Pl
         if "format_version" in record:
             if (recipe := given.get("recipe")) not in (None, stored.recipe):
                 settings |= dict.fromkeys(RECIPES.get(str(recipe), {}) | RECIPES.get(str(stored.recipe), {}))
+                settings |= {"close_mosaic": None, "nominal_batch": None}  # these follow from the epochs
             if (given.get("optimizer") or settings["optimizer"]) != stored.optimizer:
                 settings |= dict.fromkeys(OptimizerDefaults._fields)
         return super().from_options(settings | {k: v for k, v in given.items() if v is not None or k not in settings})
@@ -140,7 +141,8 @@ class TrainConfig(Augmentation, _OptimizerConfig, _LossConfig, NetworkConfig, Pl
     @classmethod
     def from_record(cls, record: dict[str, Any], path: Path) -> Self:
         """The settings in what was read from the YAML file `path`."""
-        return super().from_options(cls.options_of_record(record, path))
+        implied = {"optimizer": "sgd"} if "format_version" in record else {}  # version 1 stored none
+        return super().from_options(implied | cls.options_of_record(record, path))
 
     @classmethod
     def options_of_record(cls, record: dict[str, Any], source: Path | str) -> dict[str, Any]:

@@ -202,6 +202,16 @@ def test_the_recipe_for_small_objects_resumes_exactly_and_gives_way_to_another(s
     assert (back.optimizer, back.lr, back.schedule, back.tile) == ("muon", 0.006, "one-cycle", True)
 
 
+def test_another_recipe_takes_nothing_that_a_long_run_of_format_version_1_derived(tmp_path):
+    stored = {"format_version": 1, "data": "scenes", "recipe": "ada-yolo", "epochs": 300, "batch": 8, "lr": 0.02}
+    stored |= {"warmup_bias_lr": 0.1, "close_mosaic": 10, "nominal_batch": 64}  # that version knew only SGD
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump(stored))
+    short = TrainConfig.from_options({"config": tmp_path, "recipe": "small-objects"}).resolve(images=500)
+    assert (short.lr, short.warmup_bias_lr, short.close_mosaic, short.nominal_batch) == (0.006, 0, 3, 8)
+    assert TrainConfig.from_options({"config": tmp_path, "optimizer": "sgd"}).resolve().lr == 0.02
+    assert Run(tmp_path).read_config()[1].optimizer == "sgd"
+
+
 def test_a_backbone_of_ones_own_freezes_as_a_whole():
     from fastuav.training.start import frozen_layers
     from tests.training.test_own_models import Pyramid

@@ -267,6 +267,24 @@ def test_a_cut_ends_all_tracks_but_a_spoilt_frame_does_not(between, ids):
     assert (found.track_ids.tolist(), found.track_counts) == (ids, {"car": ids[-1]})
 
 
+@pytest.mark.parametrize(("away", "ids"), [(1, [1, 2]), (4, [1, 2]), (6, [4, 5])])
+def test_tracks_go_on_if_their_scene_returns_within_five_seconds(away, ids):
+    one, other = (cv2.warpAffine(ground(np.random.default_rng(seed)), pose(0, 0, 0), SIZE) for seed in range(2))
+    here = one, np.array([(50, 50), (200, 90)])
+    back = np.roll(one, 12, axis=1), here[1] + (12, 0)
+    tracker = fastuav.Tracker()
+    for frame, (image, centres) in enumerate([here] * 3 + [(other, [(300, 200)])] * away + [back] * 2):
+        found = tracker.update(boxes(centres, time=0.9 * frame), image)
+    assert (found.track_ids.tolist(), found.track_counts) == (ids, {"car": max(3, *ids)})
+
+
+def test_a_switch_from_white_hot_to_black_hot_is_no_cut():
+    white_hot, tracker = cv2.warpAffine(ground(np.random.default_rng(0)), pose(0, 0, 0), SIZE), fastuav.Tracker()
+    for image in [white_hot] * 3 + [255 - white_hot] * 2:
+        found = tracker.update(boxes([(50, 50)]), image)
+    assert found.track_counts == {"car": 1}
+
+
 def test_a_live_source_that_is_stopped_is_counted(clip, capsys):
     frames = videos.stream((image for image in clip[1]), None, Squares(), track=True, imgsz=480)
     next(frames)

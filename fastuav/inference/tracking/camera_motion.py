@@ -39,7 +39,10 @@ class CameraMotion:
             turned, mask = (cv2.warpPerspective(each, guess, grey.shape[::-1]) for each in last)
             rest = _by_flow(turned, cv2.erode(mask, np.ones((9, 9), np.uint8)), grey)
             warp = guess if rest is None else rest @ guess
-        self.scene_changed = self._followed and warp is None and _are_unlike(last[0], grey)
+        unlike = self._followed and warp is None and _are_unlike(last[0], grey)
+        if unlike:  # a thermal camera may have switched between white-hot and black-hot
+            warp = _by_flow(~last[0], last[1], grey)
+        self.scene_changed = unlike and warp is None
         self._followed = warp is not None
         shrink = np.array([[scale[0], 0, -0.5], [0, scale[1], -0.5], [0, 0, 1]])  # OpenCV's pixel centres are integers
         return None if warp is None else np.linalg.inv(shrink) @ warp @ shrink

@@ -1,7 +1,9 @@
 """The tracker: it follows the camera, matches boxes with tracks, and starts and ends tracks."""
 
 from collections import Counter
+from copy import copy
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +26,13 @@ _MEMORY_SECONDS = 5.0
 _MEMORY_FRAMES = 3  # all that an unconfirmed track gets, and the least for any
 
 
+class _Scene(NamedTuple):
+    """What a cut interrupted: its last frame, and its tracks."""
+
+    camera: CameraMotion
+    tracks: np.ndarray
+
+
 class Tracker:
     """Gives each object of one video an id, and counts the objects. Make a new one for each video."""
 
@@ -31,6 +40,7 @@ class Tracker:
         self._tracks = np.zeros(0, TRACK)
         self._camera = CameraMotion()
         self._camera_lost = False
+        self._paused: list[_Scene] = []
         self._ended: Counter[int] = Counter()
         self._frames = self._last_id = 0
         self._time: float | None = None
@@ -58,21 +68,28 @@ class Tracker:
     def _update(self, found: Detections, image: NDArray[np.uint8] | None, size: tuple[int, ...] | None) -> Detections:
         seconds = self._seconds_until(found.time)
         if size and self._size not in (None, size):  # a stream may change its resolution
-            self._tracks = warped(self._tracks, np.diag([*np.divide(size, self._size), 1]))
+            scaling = np.diag([*np.divide(size, self._size), 1])
+            self._tracks = warped(self._tracks, scaling)
+            self._paused = [scene._replace(tracks=warped(scene.tracks, scaling)) for scene in self._paused]
         self._size = size or self._size
 
         xyxy = found.xyxy.reshape(-1, 4).astype(float)
         valid = np.isfinite(xyxy).all(1) & np.isfinite(found.scores)
+        before = copy(self._camera)
         motion = None if image is None else self._camera.update(image, xyxy[valid], size)
+        if image is not None and motion is None:
+            motion = self._resume(before, image, xyxy[valid])
         self._camera_lost = image is not None and motion is None
+        self._age(seconds)
         track_ids = np.full(len(found), -1, np.int64)
-        track_ids[valid] = self._step(xyxy[valid], found.scores[valid], found.class_ids[valid], seconds, motion)
+        track_ids[valid] = self._step(xyxy[valid], found.scores[valid], found.class_ids[valid], motion, before)
         frame = self._frames if found.frame is None else found.frame
         self._frames += 1
         return replace(found, track_ids=track_ids, track_counts=self._counts(found.classes), frame=frame)
 
     def _counts(self, classes: tuple[str, ...]) -> dict[str, int]:
-        counts = self._ended + Counter(self._tracks["class_id"][self._tracks["id"] >= 0].tolist())
+        tracks = np.concatenate([self._tracks, *(scene.tracks for scene in self._paused)])
+        counts = self._ended + Counter(tracks["class_id"][tracks["id"] >= 0].tolist())
         return {classes[i] if 0 <= i < len(classes) else str(i): count for i, count in counts.most_common()}
 
     def _seconds_until(self, time: float | None) -> float:
@@ -84,18 +101,38 @@ class Tracker:
             raise InputError(f"a frame at {time:g} s follows one at {last:g} s; make a new Tracker for each video")
         return time - last
 
+    def _resume(self, before: CameraMotion, image: NDArray[np.uint8], xyxy: np.ndarray) -> np.ndarray | None:
+        """If `image` shows a paused scene, as after a corrupt frame, swap its tracks in. Returns the motion since."""
+        for place, scene in enumerate(self._paused):
+            camera = copy(scene.camera)
+            if (motion := camera.update(image, xyxy, self._size)) is not None:
+                self._paused[place] = _Scene(before, self._tracks)
+                self._camera, self._tracks = camera, scene.tracks
+                return motion
+        return None
+
+    def _age(self, seconds: float) -> None:
+        for tracks in self._tracks, *(scene.tracks for scene in self._paused):
+            predict(tracks, seconds)
+        paused = [scene._replace(tracks=self._without_ended(scene.tracks)) for scene in self._paused]
+        self._paused = [scene for scene in paused if len(scene.tracks)]
+
     def _step(
-        self, xyxy: np.ndarray, scores: np.ndarray, class_ids: np.ndarray, seconds: float, motion: np.ndarray | None
+        self,
+        xyxy: np.ndarray,
+        scores: np.ndarray,
+        class_ids: np.ndarray,
+        motion: np.ndarray | None,
+        before: CameraMotion,
     ) -> np.ndarray:
-        """Each box's id."""
+        """Each box's id. `before` is the camera as of the last frame."""
         boxes = from_boxes(xyxy, scores, class_ids)
-        predict(self._tracks, seconds)
-        tracks = self._tracks if motion is None else warped(self._tracks, motion)
-        tracks, matches = self._match(self._without_ended(tracks), boxes)
+        expected = self._without_ended(self._tracks if motion is None else warped(self._tracks, motion))
+        tracks, matches = self._match(expected, boxes)
         if self._camera_lost and self._camera.scene_changed:
             has_id = tracks["id"] >= 0
             if (has_id[matches.tracks] & matches.close).sum() < max(3, len(boxes) / 2):  # a cut
-                self._ended.update(tracks["class_id"][has_id].tolist())
+                self._paused.append(_Scene(before, expected))
                 tracks, matches = self._match(tracks[:0], boxes)
         tracks[matches.tracks] = corrected(tracks[matches.tracks], boxes[matches.boxes])
 

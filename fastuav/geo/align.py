@@ -71,11 +71,11 @@ def features_of(image: NDArray[np.uint8], size: tuple[int, int]) -> Features:
     return Features(points[kept] * pixel, descriptors[strongest[kept]].astype(np.uint8), pixel)
 
 
-def align(first: Features, second: Features) -> Alignment | None:
-    """None unless the two clearly show the same ground."""
+def align(first: Features, second: Features, allowed: NDArray[np.bool_] | None = None) -> Alignment | None:
+    """None unless the two clearly show the same ground. `allowed` (N, M) says which features may be matched."""
     if min(len(first.points), len(second.points)) < _MIN_INLIERS:
         return None
-    source, target = _matches(first, second)
+    source, target = _matches(first, second, allowed)
     if len(source) < _MIN_INLIERS:
         return None
     homography, inliers = cv2.findHomography(source, target, cv2.USAC_DEFAULT, _INLIER_DISTANCE * second.pixel)
@@ -97,9 +97,13 @@ def project(homography: NDArray[np.float64], points: NDArray[np.float64]) -> NDA
     return mapped[:, :2] / np.where(mapped[:, 2:] > 0, mapped[:, 2:], np.nan)
 
 
-def _matches(first: Features, second: Features) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+def _matches(
+    first: Features, second: Features, allowed: NDArray[np.bool_] | None
+) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
     """Mutual nearest neighbours that pass the ratio test, by RootSIFT. One matrix product beats OpenCV's matchers."""
     similarity = _root_sift(first.descriptors) @ _root_sift(second.descriptors).T
+    if allowed is not None:
+        similarity *= allowed
     rows, columns = np.arange(len(similarity)), similarity.argmax(axis=1)
     best = similarity[rows, columns]
     is_mutual = best == similarity.max(axis=0)[columns]

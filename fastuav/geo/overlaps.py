@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastuav.detections import Detections
-from fastuav.geo.align import Alignment
+from fastuav.geo.align import Alignment, Features, align
 from fastuav.geo.camera import WGS84, Camera, local_crs
 from fastuav.runtime.offline import transform_points
 
@@ -79,11 +79,18 @@ def compare(first: Camera, second: Camera, alignment: Alignment) -> Comparison |
     offset = _offset(first, second) @ (1, 1j)
     gap = float(np.median(np.abs(here + offset - there)))
     turn = np.angle(np.vdot(here - here.mean(), there - there.mean()))
-    agrees = gap < _GPS_ERROR + 0.1 * np.hypot(np.median(np.abs(here)), first.height) and abs(turn) < _MAX_TURN
+    agrees = gap < _usual_gap(np.median(np.abs(here)), first.height) and abs(turn) < _MAX_TURN
     baseline = there.mean() - np.exp(1j * turn) * here.mean()
     fits_gps = abs(abs(baseline) - abs(offset)) < _GPS_ERROR + 0.2 * abs(offset)
     to_gps = complex(offset * baseline.conjugate())
     return Comparison(bool(agrees), gap, bool(fits_gps), (to_gps * np.exp(1j * turn), to_gps))
+
+
+def align_by_tags(cameras: tuple[Camera, Camera], features: tuple[Features, Features]) -> Alignment | None:
+    """`align`, of only those features that the tags put close together on the ground."""
+    here, there = (camera.to_ground(each.points) @ (1, 1j) for camera, each in zip(cameras, features, strict=True))
+    gaps = np.abs((here + _offset(*cameras) @ (1, 1j))[:, None] - there)
+    return align(*features, gaps < _usual_gap(np.abs(here), cameras[0].height)[:, None])
 
 
 def heading_error(turns: Sequence[complex]) -> float | None:
@@ -92,6 +99,11 @@ def heading_error(turns: Sequence[complex]) -> float | None:
     degrees = -float(np.angle(total, deg=True))
     is_sure = abs(total) > max(MIN_BASELINE**2, _MIN_CONSENSUS * np.abs(turns).sum())
     return degrees if is_sure and abs(degrees) > _MIN_HEADING_ERROR else None
+
+
+def _usual_gap(distance: np.ndarray, height: float) -> np.ndarray:
+    """The metres by which GPS and compass may misplace the ground at this distance from below the drone."""
+    return _GPS_ERROR + 0.1 * np.hypot(distance, height)
 
 
 def _offset(first: Camera, second: Camera) -> NDArray[np.float64]:

@@ -117,6 +117,19 @@ def test_positions_get_corrected_headings_without_unique_too(step, wrong, car_pa
     assert f"headings of {len(wrong)} photos" in said and "disagree" not in said if wrong else not said
 
 
+def test_right_headings_are_kept_over_a_pattern_that_repeats(tmp_path, capsys):
+    north, east = np.mgrid[:900, :1500]
+    panels = (north % 80 < 40) & (north % 80 % 20 < 18) & (east % 260 < 240) & (east % 260 % 12 < 10)
+    noise = cv2.resize(np.random.default_rng(0).normal(0, 1, (180, 300)), (1500, 900), interpolation=cv2.INTER_CUBIC)
+    farm = cv2.cvtColor(np.where(panels, 190, 110 + noise).astype(np.uint8), cv2.COLOR_GRAY2BGR)
+    poses = [Pose(east, -62, 30, 90) for east in (40, 54, 68)]  # 14 m ahead looks like 12 m back
+    for number, pose in enumerate(poses):
+        write_photo(tmp_path / f"{number}.jpg", pose, pose.view(farm, 0.1))
+    for pose, found in zip(poses, stream(tmp_path, positions=True), strict=True):
+        np.testing.assert_allclose(metres_from(found.locate(pose.project(BAYS))), BAYS, atol=0.3)
+    assert not capsys.readouterr().err
+
+
 def test_tags_that_no_heading_explains_are_reported_without_unique_too(car_park, tmp_path, capsys):
     poses = [Pose(east, -36, 30) for east in (30, 45)]
     survey(tmp_path, car_park, poses, [replace(pose, height=70) for pose in poses])

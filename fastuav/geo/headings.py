@@ -11,9 +11,9 @@ from pathlib import Path
 from fastuav.console import notice
 from fastuav.data.images import resize
 from fastuav.detections import Detections, Georeference
-from fastuav.geo.align import Features, align, features_of
+from fastuav.geo.align import Features, features_of
 from fastuav.geo.camera import Camera, wrap_degrees
-from fastuav.geo.overlaps import METRES_PER_DEGREE, MIN_BASELINE, align_by_tags, camera_of, compare, heading_error
+from fastuav.geo.overlaps import METRES_PER_DEGREE, MIN_BASELINE, align_and_compare, camera_of, heading_error
 from fastuav.io.frames import Result
 
 _SIDE = 320  # photos are matched at this long side
@@ -79,13 +79,9 @@ class _Check:
             report_disagreement(self._gaps)
 
     def _compare(self, first: _Photo, second: _Photo) -> None:
-        alignment = align(first.features, second.features)
-        if not alignment or not (comparison := compare(first.camera, second.camera, alignment)):
+        _, comparison = align_and_compare((first.camera, second.camera), (first.features, second.features))
+        if not comparison:
             return
-        if not comparison.agrees:  # a pattern that repeats, such as solar panels, may align in two ways
-            tagged = align_by_tags((first.camera, second.camera), (first.features, second.features))
-            if tagged and 2 * len(tagged.source) >= len(alignment.source):
-                comparison = compare(first.camera, second.camera, tagged) or comparison
         self._pairs += 1
         if comparison.fits_gps:
             for photo, turn in zip((first, second), comparison.turns, strict=True):

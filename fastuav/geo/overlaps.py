@@ -86,11 +86,28 @@ def compare(first: Camera, second: Camera, alignment: Alignment) -> Comparison |
     return Comparison(bool(agrees), gap, bool(fits_gps), (to_gps * np.exp(1j * turn), to_gps))
 
 
-def align_by_tags(cameras: tuple[Camera, Camera], features: tuple[Features, Features]) -> Alignment | None:
-    """`align`, of only those features that the tags put close together on the ground."""
-    here, there = (camera.to_ground(each.points) @ (1, 1j) for camera, each in zip(cameras, features, strict=True))
-    gaps = np.abs((here + _offset(*cameras) @ (1, 1j))[:, None] - there)
-    return align(*features, gaps < _usual_gap(np.abs(here), cameras[0].height)[:, None])
+def align_and_compare(
+    cameras: tuple[Camera | None, Camera | None], features: tuple[Features, Features]
+) -> tuple[Alignment | None, Comparison | None]:
+    """Two photos' alignment, and how their tags compare with it.
+
+    Identical roofs, or rows of solar panels, also align one period off, which looks like a wrong heading. So such an
+    alignment stands only if the ground that the tags put in both photos has features, and they align much worse.
+    """
+    (first, second), alignment = cameras, align(*features)
+    if not (alignment and first and second):
+        return alignment, None
+    comparison = compare(first, second, alignment)
+    if not comparison or comparison.agrees:
+        return alignment, comparison
+    here, there = first.to_ground(features[0].points) @ (1, 1j), second.to_ground(features[1].points) @ (1, 1j)
+    gaps = np.abs((here + _offset(first, second) @ (1, 1j))[:, None] - there)
+    close = gaps < _usual_gap(np.abs(here), first.height)[:, None]
+    enough = len(alignment.source) / 2
+    if (tagged := align(*features, close)) and len(tagged.source) >= enough:
+        return tagged, compare(first, second, tagged)
+    is_bare = min(close.any(axis=0).sum(), close.any(axis=1).sum()) < enough
+    return (None, None) if is_bare and comparison.fits_gps else (alignment, comparison)
 
 
 def heading_error(turns: Sequence[complex]) -> float | None:

@@ -12,10 +12,17 @@ from numpy.typing import NDArray
 from fastuav.console import image_progress, notice
 from fastuav.detections import Detections
 from fastuav.errors import InputError
-from fastuav.geo.align import NO_FEATURES, Features, align, find_features, project
+from fastuav.geo.align import NO_FEATURES, Features, find_features, project
 from fastuav.geo.association import Objects, centres, is_inside, match_boxes, without_duplicates
 from fastuav.geo.headings import report_corrected, report_disagreement, turned
-from fastuav.geo.overlaps import Comparison, camera_of, compare, heading_error, homography_by_tags, neighbours
+from fastuav.geo.overlaps import (
+    Comparison,
+    align_and_compare,
+    camera_of,
+    heading_error,
+    homography_by_tags,
+    neighbours,
+)
 from fastuav.io.frames import Result
 
 _CACHED_PHOTOS = 320  # each has 0.4 MB of features
@@ -117,12 +124,13 @@ class _Flight:
         return [turned(view, errors[index]) if index in errors else view for index, view in enumerate(views)]
 
     def _link(self, first: int, second: int) -> None:
-        if not (alignment := align(self._features(first), self._features(second))):
+        one, other = self._photos[first], self._photos[second]
+        features = self._features(first), self._features(second)
+        alignment, comparison = align_and_compare((camera_of(one), camera_of(other)), features)
+        if not alignment:
             self._unaligned.append((first, second))
             return
-        one, other = self._photos[first], self._photos[second]
-        matches, here, there = match_boxes(one, other, alignment), camera_of(one), camera_of(other)
-        comparison = compare(here, there, alignment) if here and there else None
+        matches = match_boxes(one, other, alignment)
         if comparison and not comparison.agrees:
             self._disputed[first, second] = comparison, matches
         else:

@@ -130,6 +130,21 @@ def test_right_headings_are_kept_over_a_pattern_that_repeats(tmp_path, capsys):
     assert not capsys.readouterr().err
 
 
+@pytest.mark.parametrize("option", ["positions", "unique"])
+@pytest.mark.parametrize(("height", "step"), [(25, 12), (30, 14)])
+def test_right_headings_are_kept_over_identical_roofs_on_bare_ground(height, step, option, tmp_path):
+    rng = np.random.default_rng(0)
+    ground = 110 + cv2.resize(rng.normal(0, 1, (300, 400)), (2000, 1500), interpolation=cv2.INTER_CUBIC)
+    roof = cv2.resize(rng.uniform(30, 230, (10, 12)), (120, 100), interpolation=cv2.INTER_NEAREST)
+    for y, x in np.ndindex(5, 7):
+        ground[280 * y : 280 * y + 100, 280 * x : 280 * x + 120] = roof
+    ground = cv2.cvtColor(ground.astype(np.uint8), cv2.COLOR_GRAY2BGR)
+    poses = [Pose(40 + step * number, -62, height, 90, size=(320, 240)) for number in range(6)]
+    for number, pose in enumerate(poses):
+        write_photo(tmp_path / f"{number}.jpg", pose, pose.view(ground, 0.1))
+    assert [overlaps.camera_of(found).yaw for found in stream(tmp_path, **{option: True})] == [90] * 6
+
+
 def test_tags_that_no_heading_explains_are_reported_without_unique_too(car_park, tmp_path, capsys):
     poses = [Pose(east, -36, 30) for east in (30, 45)]
     survey(tmp_path, car_park, poses, [replace(pose, height=70) for pose in poses])

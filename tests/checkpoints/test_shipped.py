@@ -1,6 +1,10 @@
+import pytest
+
 import fastuav
+from benchmarks.thermal_palettes import PALETTES, lookup_table
 from fastuav.checkpoints.shipped import SHIPPED, locate
 from fastuav.checkpoints.weights import Weights
+from fastuav.data.images import read_image
 from fastuav.data.load import load_dataset
 from fastuav.metrics.score import score
 
@@ -19,14 +23,19 @@ def test_they_start_a_run_by_name(scenes, tmp_path, capsys):
     assert "tensors of trained ada-yolo" in capsys.readouterr().err
 
 
-def test_they_find_what_is_labelled_in_real_thermal_images(real_data):
+@pytest.mark.parametrize("palette", PALETTES)
+def test_they_find_what_is_labelled_in_real_thermal_images(real_data, palette):
     dataset = load_dataset(real_data / "hit-uav")
     samples = dataset.split("val")[::10]
-    found = fastuav.Detector("ada-yolo-thermal").predict([sample.path for sample in samples], conf=0.01)
+    images = [lookup_table(PALETTES[palette], gamma=1)[read_image(sample.path)[..., 0]] for sample in samples]
+    found = fastuav.Detector("ada-yolo-thermal").predict(images, conf=0.01)
     scores = score(found, samples, dataset.classes, protocol="coco", split="val")
-    assert min(scores.per_class[name].ap50 for name in ("Person", "Car")) > 0.5
+    assert min(scores.per_class[name].ap50 for name in ("Person", "Car")) > 0.75
 
 
 def test_they_know_their_training_images(real_data):
     seen = Weights.load("ada-yolo-thermal").trained_on.seen
-    assert seen == {sample.digest for sample in load_dataset(real_data / "hit-uav").split("train")}
+    splits = load_dataset(real_data / "hit-uav").splits
+    assert len(seen) == 2029
+    assert all(sample.digest in seen for sample in splits["train"])
+    assert not any(sample.digest in seen for sample in splits["val"])

@@ -24,6 +24,7 @@ SECTIONS = {
         "ada-yolo-tile": {"model": "ada-yolo", "epochs": 3, "tile": True},
         "yolov8n-recipe-no-tile": RECIPE | {"model": "yolov8n", "epochs": 6, "tile": False},
         "ada-yolo-recipe-no-tile": RECIPE | {"model": "ada-yolo", "epochs": 6, "tile": False},
+        "yolov8n-recipe": RECIPE | {"model": "yolov8n", "epochs": 4},
         "ada-yolo-recipe": RECIPE | {"model": "ada-yolo", "epochs": 4},
     },
     "proxy": {name: PROXY | {"optimizer": name} for name in ("sgd", "adamw", "muon")},

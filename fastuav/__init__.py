@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from fastuav.training.own_loop import Loader as Loader
     from fastuav.training.own_loop import load_weights as load_weights
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 _HOMES = {
     "ASFF": "nn.asff",

@@ -32,7 +32,7 @@ CHOICES = {
 _LOOSE = {"match_thresh": 0.99, "fuse_score": False, "track_high_thresh": 0.1}
 TUNED: dict[str, dict[str, Any]] = {
     "visdrone": {"match_thresh": 0.99, "track_buffer": 90},
-    "thermal": {"track_high_thresh": 0.4, "gmc_method": "orb"},
+    "thermal": {"track_high_thresh": 0.4},
     "uavdt": _LOOSE,
     "uavdt_stride5": _LOOSE,
     "uavdt_jerking": _LOOSE,
